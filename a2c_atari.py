@@ -1,0 +1,334 @@
+"""Synchronous advantage actor-critic (A2C) with generalized advantage estimation.
+
+    python a2c_atari.py --env-id BreakoutNoFrameskip-v4
+    python a2c_atari.py --env-id PongNoFrameskip-v4 --preset fast
+
+Mnih et al. 2016, Asynchronous methods for deep reinforcement learning: arxiv.org/abs/1602.01783
+Schulman et al. 2016, Generalized advantage estimation: arxiv.org/abs/1506.02438
+Fortunato et al. 2018, Noisy networks for exploration: arxiv.org/abs/1706.10295
+
+Departures from the papers:
+- As in OpenAI's A2C, one network steps all environments together, has the Nature DQN's layers, and averages the
+  loss over the rollout.
+- Lambda is 0.95. The published A2C is --gae-lambda 1.
+- Noisy layers, which are off by default, use factorised noise, and leave the entropy bonus to --ent-coef.
+- A time limit is no ending: returns bootstrap through it.
+"""
+
+import common  # noqa: F401  # isort: skip  (first, because it configures torch's threads)
+
+import math
+from collections.abc import Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from common.device import Dense
+from common.envs import TimeStep
+from common.evaluate import Policy
+from common.flags import FREE, BelowOne, Flags, Fraction, Limit, Positive, Presets, Share, Size, Weight
+from common.launch import launch
+from common.observations import Obs
+from common.run import Run
+from common.task import Task
+
+
+@dataclass
+class Args(Flags):
+    num_envs: Size = 16
+    """environments that act at once"""
+    num_steps: Size = 5
+    """steps of each environment in a rollout"""
+    network: Literal["nature", "small", "tiny"] = "nature"
+    """the convolutions: those of Mnih et al. 2015, of Mnih et al. 2016, or a thin, quick set"""
+    hidden_size: Size = 512
+    """units in the last hidden layer"""
+    layer_norm: bool = False
+    """normalise the last hidden layer"""
+    noisy: bool = False
+    """explore with learnt noise in the last hidden layer and the heads"""
+
+    gamma: Fraction = 0.99
+    """the discount"""
+    gae_lambda: Fraction = 0.95
+    """0 bootstraps after one step, 1 only at the end of the rollout"""
+    ent_coef: Weight = 0.01
+    """the weight of the entropy bonus"""
+    vf_coef: Weight = 0.25
+    """the weight of the squared error of the value"""
+    norm_adv: bool = False
+    """standardise the advantages of each rollout"""
+    norm_rewards: bool = False
+    """divide rewards by the running standard deviation of the discounted return"""
+
+    optimizer: Literal["rmsprop", "adam"] = "rmsprop"
+    """RMSProp as published, with epsilon inside the root, or Adam"""
+    learning_rate: Positive = 7e-4
+    """the optimizer's step size"""
+    anneal_lr: bool = True
+    """lower the learning rate linearly to 0"""
+    anneal_fraction: Share = 1.0
+    """the last part of the run, over which it falls"""
+    optimizer_eps: Positive = 1e-5
+    """the optimizer's epsilon"""
+    optimizer_decay: BelowOne = 0.99
+    """of the average of squared gradients: RMSProp's alpha, Adam's second beta"""
+    max_grad_norm: Limit = 0.5
+    """longer gradients are scaled down to this"""
+    eval_greedy: Annotated[bool, FREE] = False
+    """evaluate the likeliest action, not a sampled one"""
+
+
+PRESETS: Presets = {
+    "paper": {},
+    "fast": {
+        "total_timesteps": 1_000_000,
+        "center_frames": True,
+        "network": "tiny",
+        "hidden_size": 256,
+        "layer_norm": True,
+        "gamma": 0.98,
+        "gae_lambda": 0.9,
+        "optimizer": "adam",
+        "learning_rate": 1e-3,
+        "anneal_fraction": 0.5,
+    },
+}
+
+CONVOLUTIONS = {  # filters, kernel, stride
+    "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],
+    "small": [(16, 8, 4), (32, 4, 2)],
+    "tiny": [(32, 4, 4), (32, 3, 2), (64, 3, 2)],
+}
+
+
+class Trunk(nn.Module):
+    """Convolutions over the image and a layer over the vector, whichever the task has, joined in `width` units."""
+
+    def __init__(self, args: Args, task: Task, width: int, dense: type[Dense] = Dense) -> None:
+        super().__init__()
+        self.inputs = task.inputs()
+        self.bfloat16 = args.precision == "bfloat16"
+        self.image, self.vector = nn.Sequential(), nn.Sequential()
+        channels, rows, columns = self.inputs.image_shape
+        for filters, kernel, stride in CONVOLUTIONS[args.network] if channels else []:
+            self.image.extend([nn.Conv2d(channels, filters, kernel, stride), nn.ReLU(inplace=True)])
+            channels, rows, columns = filters, (rows - kernel) // stride + 1, (columns - kernel) // stride + 1
+        units = min(args.hidden_size, 128) if self.inputs.vector_size else 0
+        if units:
+            self.vector.extend([nn.Linear(self.inputs.vector_size, units), nn.ReLU(inplace=True)])
+        self.join = dense(channels * rows * columns + units, width)
+        self.norm = nn.LayerNorm(width) if args.layer_norm else nn.Identity()
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, obs: Obs) -> Tensor:
+        with torch.autocast(self.join.weight.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
+            features = [self.image(self.inputs.image(obs)).flatten(1)] if self.image else []
+            features += [self.vector(self.inputs.vector(obs))] if self.vector else []
+            hidden = self.join(torch.cat(features, dim=1))
+        return F.relu(self.norm(hidden.float()))
+
+
+class NoisyDense(Dense):
+    """y = (W + sigma_W * outer(f(e_out), f(e_in))) x + b + sigma_b * f(e_out), where f(e) = sign(e) sqrt(|e|).
+
+    The noise stays as it is until `resample`. In evaluation there is none.
+    """
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs)
+        self.weight_sigma = nn.Parameter(torch.full_like(self.weight, 0.5 / math.sqrt(inputs)))
+        self.bias_sigma = nn.Parameter(torch.full_like(self.bias, 0.5 / math.sqrt(inputs)))
+        self.noise = nn.Buffer(torch.zeros(inputs + outputs), persistent=False)
+
+    def resample(self) -> None:
+        normal = torch.randn_like(self.noise)
+        self.noise = normal.sign() * normal.abs().sqrt()
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return super().forward(x)
+        noise_in, noise_out = self.noise.split([self.in_features, self.out_features])
+        return super().forward(x) + F.linear(x * noise_in, self.weight_sigma, self.bias_sigma) * noise_out
+
+
+class ActorCritic(nn.Module):
+    def __init__(self, args: Args, task: Task) -> None:
+        super().__init__()
+        self.eval_greedy = args.eval_greedy
+        dense = NoisyDense if args.noisy else Dense
+        self.trunk = Trunk(args, task, args.hidden_size, dense)
+        self.actor = dense(args.hidden_size, task.num_actions)
+        self.critic = dense(args.hidden_size, 1)
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d | nn.Linear):
+                gain = 0.01 if layer is self.actor else 1.0 if layer is self.critic else math.sqrt(2)
+                layer.weight.data.copy_(nn.init.orthogonal_(torch.empty(layer.weight.shape), gain))
+                nn.init.zeros_(layer.get_parameter("bias"))
+
+    def forward(self, obs: Obs) -> tuple[Tensor, Tensor]:
+        """Logits, (N, A), and values, (N,)."""
+        hidden = self.trunk(obs)
+        return self.actor(hidden), self.critic(hidden).squeeze(1)
+
+    def policy(self) -> tuple[Policy, str]:
+        def play(now: TimeStep) -> Tensor:
+            logits, _ = self(now.obs)
+            return logits.argmax(dim=1) if self.eval_greedy else sample(logits)
+
+        return play, "greedy" if self.eval_greedy else "sampled"
+
+
+class Rollout(NamedTuple):
+    """One step of N environments or, stacked, T of them. Logits and values keep their graph from acting."""
+
+    logits: Tensor
+    values: Tensor
+    actions: Tensor
+    rewards: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    last_values: Tensor  # of the true last observation; read only where a game was truncated
+
+
+class RewardScaler(nn.Module):
+    """Divides rewards by the standard deviation of all discounted returns so far.
+
+    No mean is subtracted: that would change which policy is best wherever the agent can end an episode.
+    """
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        self.gamma = args.gamma
+        self.returns = torch.zeros(args.num_envs, dtype=torch.float64)
+        self.moments = nn.Buffer(torch.zeros(3, dtype=torch.float64))  # the count, the sum, and the sum of squares
+
+    def forward(self, now: TimeStep) -> Tensor:
+        self.returns = self.gamma * self.returns + now.reward
+        self.moments += (self.returns.unsqueeze(1) ** torch.arange(3)).sum(dim=0)
+        self.returns *= ~(now.terminated | now.truncated)
+        mean, mean_square = self.moments[1:] / self.moments[0]
+        variance = mean_square - mean**2
+        return now.reward / variance.sqrt().float() if variance > 1e-6 * mean_square else now.reward.sign()
+
+
+class RMSProp(torch.optim.Optimizer):
+    """v = alpha v + (1 - alpha) g^2, starting at 1; w -= lr g / sqrt(v + eps).
+
+    torch's own starts at 0 and adds eps outside the root, and A2C scores differently with it.
+    """
+
+    def __init__(self, weights: Iterable[Tensor], lr: float, alpha: float, eps: float) -> None:
+        super().__init__(weights, {"lr": lr, "alpha": alpha, "eps": eps})
+        for weight in self.param_groups[0]["params"]:
+            self.state[weight]["square"] = torch.ones_like(weight)
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        (group,) = self.param_groups
+        for weight in group["params"]:
+            square = self.state[weight]["square"]
+            square.mul_(group["alpha"]).addcmul_(weight.grad, weight.grad, value=1 - group["alpha"])
+            weight.addcdiv_(weight.grad, (square + group["eps"]).sqrt_(), value=-group["lr"])
+
+
+def linear(start: float, end: float, elapsed: float, duration: float) -> float:
+    """`start` until `elapsed` is 0, `end` once it is `duration`, and a straight line between."""
+    return start if elapsed <= 0 else end if elapsed >= duration else start + (end - start) * elapsed / duration
+
+
+def sample(logits: Tensor) -> Tensor:
+    """A draw from softmax(logits) for each row: adding Gumbel noise makes the argmax one."""
+    return (logits.detach() - torch.empty_like(logits).exponential_().log()).argmax(dim=1)
+
+
+def gae(rollout: Rollout, bootstrap: Tensor, gamma: float, lam: float) -> Tensor:
+    """A_t = delta_t + gamma lambda A_{t+1} within an episode, where delta_t = r_t + gamma V_{t+1} - V_t.
+
+    bootstrap: (N,), the values after the last step. Returns (T, N), without gradient.
+    """
+    values = rollout.values.detach()
+    next_values = torch.where(rollout.truncated, rollout.last_values, torch.cat([values[1:], bootstrap[None]]))
+    advantages = rollout.rewards + gamma * next_values * ~rollout.terminated - values
+    decay = gamma * lam * ~(rollout.terminated | rollout.truncated)
+    for t in reversed(range(len(advantages) - 1)):
+        advantages[t] += decay[t] * advantages[t + 1]
+    return advantages
+
+
+def actor_critic_loss(args: Args, rollout: Rollout, advantages: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    """The mean of -A log pi(a) + vf_coef (R - V)^2 - ent_coef H(pi), where R = A + V. Also returns the metrics."""
+    returns = advantages + rollout.values.detach()
+    explained_variance = 1 - advantages.var(correction=0) / returns.var(correction=0).clamp(min=1e-8)
+    if args.norm_adv:
+        advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
+    log_probs = F.log_softmax(rollout.logits, dim=-1)
+    probs = log_probs.exp()
+
+    policy_loss = -(advantages * log_probs.gather(-1, rollout.actions.unsqueeze(-1)).squeeze(-1)).mean()
+    value_loss = F.mse_loss(rollout.values, returns)
+    entropy = -(probs * log_probs).sum(dim=-1).mean()
+    metrics = {
+        "losses/policy_loss": policy_loss.detach(),
+        "losses/value_loss": value_loss.detach(),
+        "losses/entropy": entropy.detach(),
+        "losses/explained_variance": explained_variance,
+        "charts/max_action_prob": probs.detach().amax(dim=-1).mean(),
+    }
+    return policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy, metrics
+
+
+def make_optimizer(args: Args, network: nn.Module) -> torch.optim.Optimizer:
+    lr, decay, eps = args.learning_rate, args.optimizer_decay, args.optimizer_eps
+    if args.optimizer == "adam":
+        return torch.optim.Adam(network.parameters(), lr, (0.9, decay), eps, fused=True)
+    return RMSProp(network.parameters(), lr, decay, eps)
+
+
+def train(args: Args) -> None:
+    with Run(args) as run:
+        network = run.prepare(ActorCritic(args, run.task))
+        optimizer = make_optimizer(args, network)
+        scaler = RewardScaler(args)
+        run.start(network, optimizer=optimizer, scaler=scaler)
+
+        total = args.total_timesteps
+        noisy_layers = [layer for layer in network.modules() if isinstance(layer, NoisyDense)]
+        envs = run.make_envs()
+        now = envs.reset()
+        while run.running():
+            lr = linear(0.0, args.learning_rate, total - run.step, args.anneal_fraction * total * args.anneal_lr)
+            optimizer.param_groups[0]["lr"] = lr
+            for layer in noisy_layers:
+                layer.resample()
+
+            steps = []
+            for _ in range(args.num_steps):
+                logits, values = network(now.obs)
+                actions = sample(logits)
+                now = envs.step(actions)
+                rewards = scaler(now) if args.norm_rewards else now.reward
+                with torch.no_grad():
+                    last_values = network(now.last_obs)[1] if now.truncated.any() else torch.zeros_like(values)
+                steps.append(Rollout(logits, values, actions, rewards, now.terminated, now.truncated, last_values))
+                run.record(args.num_envs, now.games)
+
+            rollout = Rollout(*(torch.stack(column).to(run.device) for column in zip(*steps, strict=True)))
+            with torch.no_grad():
+                _, bootstrap = network(now.obs)
+            loss, metrics = actor_critic_loss(args, rollout, gae(rollout, bootstrap, args.gamma, args.gae_lambda))
+
+            optimizer.zero_grad()
+            loss.backward()
+            grad_norm = nn.utils.clip_grad_norm_(network.parameters(), args.max_grad_norm, foreach=True)
+            optimizer.step()
+            run.metrics.update({**metrics, "losses/grad_norm": grad_norm, "charts/learning_rate": lr})
+        run.finish()
+
+
+if __name__ == "__main__":
+    launch(train, Args, PRESETS, ActorCritic)

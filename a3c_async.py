@@ -1,0 +1,307 @@
+"""Asynchronous advantage actor-critic (A3C): worker processes update one shared network, with no lock.
+
+    python a3c_async.py --env-id BreakoutNoFrameskip-v4
+    python a3c_async.py --env-id PongNoFrameskip-v4 --preset fast --lstm
+
+Mnih et al. 2016, Asynchronous methods for deep reinforcement learning: arxiv.org/abs/1602.01783
+Schulman et al. 2016, Generalized advantage estimation, for --gae-lambda below 1: arxiv.org/abs/1506.02438
+
+Departures from the paper:
+- Workers are processes, not threads, and a worker may have several environments, over which it averages its loss.
+- A segment goes on into the next episode, so that a worker's environments stay in step. No return crosses the end.
+- The learning rate is 7e-4 for every game. The paper draws 50 for each, and reports the best runs.
+- A time limit is no ending: returns bootstrap through it.
+"""
+
+import common  # noqa: F401  # isort: skip  (first, because it configures torch's threads)
+
+import copy
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Annotated, Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from common.device import Dense
+from common.envs import TimeStep
+from common.evaluate import Policy
+from common.flags import FREE, BelowOne, Flags, Fraction, Limit, Positive, Presets, Share, Size, Weight
+from common.launch import launch
+from common.observations import Obs
+from common.run import Run
+from common.task import Task
+from common.workers import Worker, Workers, share
+
+
+@dataclass
+class Args(Flags):
+    num_workers: Size = 16
+    """processes that learn at once, each on one thread"""
+    num_envs: Size = 16
+    """environments in all, split among the workers"""
+    num_steps: Size = 5
+    """steps of each environment for each update"""
+    network: Literal["nature", "small", "tiny"] = "small"
+    """the convolutions: those of Mnih et al. 2015, of Mnih et al. 2016, or a thin, quick set"""
+    hidden_size: Size = 256
+    """units in the last hidden layer"""
+    layer_norm: bool = False
+    """normalise the last hidden layer"""
+    lstm: bool = False
+    """add an LSTM of as many cells after it"""
+
+    gamma: Fraction = 0.99
+    """the discount"""
+    gae_lambda: Fraction = 1.0
+    """0 bootstraps after one step, 1 only at the end of the segment"""
+    ent_coef: Weight = 0.01
+    """the weight of the entropy bonus"""
+    vf_coef: Weight = 0.25
+    """the weight of the squared error of the value"""
+    norm_adv: bool = False
+    """standardise the advantages of each rollout"""
+
+    learning_rate: Positive = 7e-4
+    """RMSProp's step size"""
+    anneal_lr: bool = True
+    """lower the learning rate linearly to 0"""
+    anneal_fraction: Share = 1.0
+    """the last part of the run, over which it falls"""
+    optimizer_eps: Positive = 0.1
+    """RMSProp's epsilon, inside the root"""
+    optimizer_decay: BelowOne = 0.99
+    """of the average of squared gradients: RMSProp's alpha"""
+    max_grad_norm: Limit = 40.0
+    """longer gradients are scaled down to this"""
+    eval_greedy: Annotated[bool, FREE] = False
+    """evaluate the likeliest action, not a sampled one"""
+
+
+PRESETS: Presets = {
+    "paper": {},
+    "fast": {
+        "total_timesteps": 1_000_000,
+        "num_workers": 2,
+        "center_frames": True,
+        "network": "tiny",
+        "layer_norm": True,
+        "gamma": 0.98,
+        "gae_lambda": 0.9,
+        "learning_rate": 5e-4,
+        "anneal_fraction": 0.5,
+        "optimizer_eps": 1e-6,
+    },
+}
+
+CONVOLUTIONS = {  # filters, kernel, stride
+    "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],
+    "small": [(16, 8, 4), (32, 4, 2)],
+    "tiny": [(32, 4, 4), (32, 3, 2), (64, 3, 2)],
+}
+
+
+class Trunk(nn.Module):
+    """Convolutions over the image and a layer over the vector, whichever the task has, joined in `width` units."""
+
+    def __init__(self, args: Args, task: Task, width: int, dense: type[Dense] = Dense) -> None:
+        super().__init__()
+        self.inputs = task.inputs()
+        self.bfloat16 = args.precision == "bfloat16"
+        self.image, self.vector = nn.Sequential(), nn.Sequential()
+        channels, rows, columns = self.inputs.image_shape
+        for filters, kernel, stride in CONVOLUTIONS[args.network] if channels else []:
+            self.image.extend([nn.Conv2d(channels, filters, kernel, stride), nn.ReLU(inplace=True)])
+            channels, rows, columns = filters, (rows - kernel) // stride + 1, (columns - kernel) // stride + 1
+        units = min(args.hidden_size, 128) if self.inputs.vector_size else 0
+        if units:
+            self.vector.extend([nn.Linear(self.inputs.vector_size, units), nn.ReLU(inplace=True)])
+        self.join = dense(channels * rows * columns + units, width)
+        self.norm = nn.LayerNorm(width) if args.layer_norm else nn.Identity()
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, obs: Obs) -> Tensor:
+        with torch.autocast(self.join.weight.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
+            features = [self.image(self.inputs.image(obs)).flatten(1)] if self.image else []
+            features += [self.vector(self.inputs.vector(obs))] if self.vector else []
+            hidden = self.join(torch.cat(features, dim=1))
+        return F.relu(self.norm(hidden.float()))
+
+
+class Core(nn.Module):
+    """The trunk, and with --lstm an LSTM after it. Memory is its two states side by side; without one it is empty."""
+
+    def __init__(self, args: Args, task: Task) -> None:
+        super().__init__()
+        self.trunk = Trunk(args, task, args.hidden_size)
+        self.lstm = nn.LSTMCell(args.hidden_size, args.hidden_size) if args.lstm else None
+
+    def blank(self) -> Tensor:
+        """The memory of nothing, (1, M). It broadcasts over any number of environments."""
+        return self.trunk.join.weight.new_zeros(1, 2 * self.lstm.hidden_size if self.lstm else 0)
+
+    def forward(self, obs: Obs, memory: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = self.trunk(obs)
+        if self.lstm:
+            hidden, cell = self.lstm(hidden, memory.expand(len(hidden), -1).chunk(2, dim=1))
+            memory = torch.cat([hidden, cell], dim=1)
+        return hidden, memory
+
+
+class ActorCritic(nn.Module):
+    def __init__(self, args: Args, task: Task) -> None:
+        super().__init__()
+        self.eval_greedy = args.eval_greedy
+        self.core = Core(args, task)
+        self.actor = nn.Linear(args.hidden_size, task.num_actions)
+        self.critic = nn.Linear(args.hidden_size, 1)
+
+    def forward(self, obs: Obs, memory: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Logits, (N, A); values, (N,); and the memory after this observation."""
+        hidden, memory = self.core(obs, memory)
+        return self.actor(hidden), self.critic(hidden).squeeze(1), memory
+
+    def policy(self) -> tuple[Policy, str]:
+        memory = self.core.blank()
+
+        def play(now: TimeStep) -> Tensor:
+            nonlocal memory
+            logits, _, memory = self(now.obs, forget(memory, now.first))
+            return logits.argmax(dim=1) if self.eval_greedy else sample(logits)
+
+        return play, "greedy" if self.eval_greedy else "sampled"
+
+
+class Rollout(NamedTuple):
+    """One step of N environments or, stacked, T of them. Logits and values keep their graph from acting."""
+
+    logits: Tensor
+    values: Tensor
+    actions: Tensor
+    rewards: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    last_values: Tensor  # of the true last observation; read only where a game was truncated
+
+
+class SharedRMSProp(nn.Module):
+    """v = alpha v + (1 - alpha) g^2; w -= lr g / sqrt(v + eps). All workers write the same v and w, with no lock."""
+
+    def __init__(self, args: Args, network: nn.Module) -> None:
+        super().__init__()
+        self.alpha, self.eps = args.optimizer_decay, args.optimizer_eps
+        self.squares = nn.ParameterList(torch.zeros_like(weight) for weight in network.parameters())
+
+    @torch.no_grad()
+    def step(self, shared: nn.Module, local: nn.Module, lr: float) -> None:
+        """Apply the gradients of `local` to `shared`."""
+        for weight, own, square in zip(shared.parameters(), local.parameters(), self.squares, strict=True):
+            assert own.grad is not None
+            square.mul_(self.alpha).addcmul_(own.grad, own.grad, value=1 - self.alpha)
+            weight.addcdiv_(own.grad, (square + self.eps).sqrt_(), value=-lr)
+
+
+def linear(start: float, end: float, elapsed: float, duration: float) -> float:
+    """`start` until `elapsed` is 0, `end` once it is `duration`, and a straight line between."""
+    return start if elapsed <= 0 else end if elapsed >= duration else start + (end - start) * elapsed / duration
+
+
+def forget(memory: Tensor, first: Tensor) -> Tensor:
+    """The memory, (N, M), wiped where a new game begins."""
+    return memory * ~first.unsqueeze(1)
+
+
+def sample(logits: Tensor) -> Tensor:
+    """A draw from softmax(logits) for each row: adding Gumbel noise makes the argmax one."""
+    return (logits.detach() - torch.empty_like(logits).exponential_().log()).argmax(dim=1)
+
+
+def gae(rollout: Rollout, bootstrap: Tensor, gamma: float, lam: float) -> Tensor:
+    """A_t = delta_t + gamma lambda A_{t+1} within an episode, where delta_t = r_t + gamma V_{t+1} - V_t.
+
+    bootstrap: (N,), the values after the last step. Returns (T, N), without gradient.
+    """
+    values = rollout.values.detach()
+    next_values = torch.where(rollout.truncated, rollout.last_values, torch.cat([values[1:], bootstrap[None]]))
+    advantages = rollout.rewards + gamma * next_values * ~rollout.terminated - values
+    decay = gamma * lam * ~(rollout.terminated | rollout.truncated)
+    for t in reversed(range(len(advantages) - 1)):
+        advantages[t] += decay[t] * advantages[t + 1]
+    return advantages
+
+
+def actor_critic_loss(args: Args, rollout: Rollout, advantages: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    """The mean of -A log pi(a) + vf_coef (R - V)^2 - ent_coef H(pi), where R = A + V. Also returns the metrics."""
+    returns = advantages + rollout.values.detach()
+    explained_variance = 1 - advantages.var(correction=0) / returns.var(correction=0).clamp(min=1e-8)
+    if args.norm_adv:
+        advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
+    log_probs = F.log_softmax(rollout.logits, dim=-1)
+    probs = log_probs.exp()
+
+    policy_loss = -(advantages * log_probs.gather(-1, rollout.actions.unsqueeze(-1)).squeeze(-1)).mean()
+    value_loss = F.mse_loss(rollout.values, returns)
+    entropy = -(probs * log_probs).sum(dim=-1).mean()
+    metrics = {
+        "losses/policy_loss": policy_loss.detach(),
+        "losses/value_loss": value_loss.detach(),
+        "losses/entropy": entropy.detach(),
+        "losses/explained_variance": explained_variance,
+        "charts/max_action_prob": probs.detach().amax(dim=-1).mean(),
+    }
+    return policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy, metrics
+
+
+@torch.no_grad()
+def copy_weights(source: nn.Module, destination: nn.Module) -> None:
+    for old, new in zip(destination.parameters(), source.parameters(), strict=True):
+        old.copy_(new)
+
+
+def work(args: Args, worker: Worker, shared: ActorCritic, optimizer: SharedRMSProp) -> None:
+    """What each worker does, in its own process."""
+    total = args.total_timesteps
+    local = copy.deepcopy(shared)
+    now, memory = worker.envs.reset(), local.core.blank()
+    while worker.running():
+        lr = linear(0.0, args.learning_rate, total - worker.step, args.anneal_fraction * total * args.anneal_lr)
+        copy_weights(shared, local)
+        memory = memory.detach()  # backpropagation stops at the start of the segment
+
+        steps = []
+        for _ in range(args.num_steps):
+            logits, values, memory = local(now.obs, memory)
+            actions = sample(logits)
+            now = worker.envs.step(actions)
+            with torch.no_grad():
+                last_values = local(now.last_obs, memory)[1] if now.truncated.any() else torch.zeros_like(values)
+            memory = forget(memory, now.first)
+            steps.append(Rollout(logits, values, actions, now.reward, now.terminated, now.truncated, last_values))
+            worker.record(len(actions), now.games)
+
+        rollout = Rollout(*map(torch.stack, zip(*steps, strict=True)))
+        with torch.no_grad():
+            _, bootstrap, _ = local(now.obs, memory)
+        loss, metrics = actor_critic_loss(args, rollout, gae(rollout, bootstrap, args.gamma, args.gae_lambda))
+
+        local.zero_grad()
+        (args.num_steps * loss).backward()  # summed over time, averaged over environments
+        grad_norm = nn.utils.clip_grad_norm_(local.parameters(), args.max_grad_norm, foreach=True)
+        optimizer.step(shared, local, lr)
+        worker.metrics.update({**metrics, "losses/grad_norm": grad_norm, "charts/learning_rate": lr})
+
+
+def train(args: Args) -> None:
+    with Run(args, cpu_only=True) as run:
+        workers = Workers(run, args.num_workers)
+        network = run.prepare(ActorCritic(args, run.task))
+        optimizer = SharedRMSProp(args, network)
+        share(network, optimizer)
+        run.start(network, optimizer=optimizer, workers=workers)
+        workers.train(work, network, optimizer)
+        run.finish()
+
+
+if __name__ == "__main__":
+    launch(train, Args, PRESETS, ActorCritic, cpu_only=True)

@@ -1,0 +1,119 @@
+"""The device, and the cores and memory that this job may use."""
+
+import contextlib
+import ctypes
+import os
+import resource
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+from common.errors import Refused
+from common.flags import Flags
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+CGROUP_LIST = Path("/proc/self/cgroup")
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+
+
+def cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's control group and of its ancestors, in version 1 or 2: any may hold a limit."""
+    for line in CGROUP_LIST.read_text().splitlines() if CGROUP_LIST.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            inner = Path(group.lstrip("/"))
+            yield from (CGROUP_ROOT / controllers / folder for folder in (inner, *inner.parents))
+
+
+def words(folder: Path, *names: str) -> list[str]:
+    """The words of whichever of these files exist."""
+    return [word for name in names if (folder / name).exists() for word in (folder / name).read_text().split()]
+
+
+def usable_cores() -> int:
+    """The least of the CPU affinity, any cgroup quota, and OMP_NUM_THREADS."""
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    for folder in cgroups("cpu"):
+        quota = words(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        if quota and quota[0].isdigit():
+            limits.append(int(quota[0]) // int(quota[1]))
+    if os.environ.get("OMP_NUM_THREADS", "").isdigit():
+        limits.append(int(os.environ["OMP_NUM_THREADS"]))
+    return max(1, min(limits))
+
+
+def free_memory() -> int:
+    """Bytes that this process can still take, within the machine, its container and `ulimit -v`."""
+    limits = [psutil.virtual_memory().available]
+    for folder in cgroups("memory"):
+        limit = words(folder, "memory.max", "memory.limit_in_bytes")
+        if limit and limit[0].isdigit():
+            stat = words(folder, "memory.stat")  # cached files give way when memory is needed, so they do not count
+            used = next((int(stat[stat.index(key) + 1]) for key in ("anon", "total_rss") if key in stat), 0)
+            limits.append(int(limit[0]) - used)
+    if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        limits.append(address_space - psutil.Process().memory_info().vms)
+    return max(0, min(limits))
+
+
+def place_buffer(rows: int, row_bytes: int, device: torch.device) -> torch.device:
+    """Where --buffer-size rows go: on a CUDA device that has room, else in host memory. Refused if neither has."""
+    needed = rows * row_bytes
+    if device.type == "cuda" and needed < torch.cuda.mem_get_info(device)[0] - 2e9:
+        return device
+    free = free_memory()
+    room = free - min(5e8, free / 2)  # the rest is for the emulators, the update and checkpoints
+    if needed > room:
+        fits = int(room // row_bytes)
+        fits -= fits % 10 ** max(0, len(str(fits)) - 2)
+        raise Refused(
+            f"--buffer-size {rows} needs {needed / 1e9:.1f} GB and {room / 1e9:.1f} GB is free; {fits} would fit"
+        )
+    return torch.device("cpu")
+
+
+def pick_device(args: Flags, cpu_only: bool = False) -> torch.device:
+    cuda = args.cuda if args.cuda is not None else torch.cuda.is_available() and not cpu_only
+    name = args.device or ("cuda" if cuda else "cpu")
+    given = f"--device {name}" if args.device else "--cuda"
+    if args.cuda is not None and args.cuda != name.startswith("cuda"):
+        raise Refused(f"{given} contradicts {'--cuda' if args.cuda else '--no-cuda'}; give one of them")
+    if cpu_only and name != "cpu":
+        raise Refused(f"this is a CPU algorithm, whose workers share weights in host memory; drop {given}")
+    try:
+        torch.zeros(1, device=name).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0].split(". ")[0]
+        raise Refused(f"{given} cannot be used here ({reason}); try --device cpu") from None
+    return torch.device(name)
+
+
+@contextlib.contextmanager
+def arithmetic(threads: int) -> Iterator[None]:
+    """Compute on so many threads, repeatably, with float32 meaning float32."""
+    torch.set_num_threads(threads)
+    torch.backends.cudnn.deterministic = True
+    torch.backends.cudnn.allow_tf32 = False
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        # Left alone, glibc hands an update's freed activations back to the system, and faults them in again for the next.
+        mallopt(M_MMAP_THRESHOLD, 2**25)
+        mallopt(M_TRIM_THRESHOLD, 2**28)
+    # The optimizer's averages for a dead unit decay into denormal numbers, on which many CPUs are very slow.
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
+class Dense(nn.Linear):
+    """nn.Linear, for a wide layer and a small batch.
+
+    MKL shares a product's rows among threads. With the weights on the left, each thread reads only its own part of them.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.addmm(self.bias.unsqueeze(1), self.weight, x.T.contiguous()).T

@@ -1,0 +1,85 @@
+"""Evaluation: whole games, in environments and with seeds of their own."""
+
+import contextlib
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from common import envs
+from common.envs import Envs, TimeStep
+from common.task import Task
+from common.video import Film, Window
+
+MOST_ENVS = 10  # the same on every machine, so that the games are too
+
+Policy = Callable[[TimeStep], Tensor]
+
+
+class Agent(Protocol):
+    def policy(self) -> tuple[Policy, str]:
+        """How the network plays in evaluation, with no memory of earlier games, and that in a few words."""
+
+    def train(self, mode: bool = True) -> object: ...
+
+
+@dataclass
+class Evaluation:
+    returns: list[float]
+    policy: str
+    videos: list[Path]
+
+    def metrics(self) -> dict[str, float]:
+        return {
+            "eval/return_mean": statistics.fmean(self.returns),
+            "eval/return_std": statistics.pstdev(self.returns),
+            "eval/return_min": min(self.returns),
+            "eval/return_max": max(self.returns),
+        }
+
+    def __str__(self) -> str:
+        mean, std, least, most = self.metrics().values()
+        return f"mean {mean:,.2f}, std {std:,.2f}, min {least:,.6g}, max {most:,.6g} over {len(self.returns)} games"
+
+
+def evaluate(
+    agent: Agent, task: Task, cores: int, video_stem: Path, poll: Callable[[], None] = lambda: None
+) -> Evaluation:
+    """Play --eval-episodes games. `poll` is called at every step, and may raise to stop them.
+
+    Each environment plays a number fixed beforehand. Taking the first games to end would favour short ones.
+    """
+    args = task.args
+    count = min(args.eval_episodes, MOST_ENVS)
+    quotas = [len(range(env, args.eval_episodes, count)) for env in range(count)]
+    scores: list[list[float]] = [[] for _ in quotas]
+    seeds = envs.seeds(count + 1, args.seed, envs.EVALUATION)
+    policy, description = agent.policy()
+
+    with envs.own_randomness(seeds[-1].item()), torch.no_grad(), contextlib.ExitStack() as stack:
+        agent.train(False)
+        stack.callback(agent.train)
+        games = Envs(task, seeds[:-1], cores, training=False, film=args.capture_video or args.render)
+        stack.callback(games.close)
+        film = Film(video_stem, games.backend.fps)
+        viewers: list[Film | Window] = [film] if args.capture_video else []
+        viewers += [Window(args.env_id, games.backend.fps)] if args.render else []
+        for viewer in viewers:
+            stack.callback(viewer.close)
+
+        now = games.reset()
+        while any(len(played) < quota for played, quota in zip(scores, quotas, strict=True)):
+            poll()
+            for viewer in viewers if len(scores[0]) < quotas[0] else []:
+                if now.first[0]:
+                    viewer.cut()
+                viewer.add(games.backend.render())
+            now = games.step(policy(now))
+            for game in now.games:
+                scores[game.env].append(game.score)
+    returns = [score for played, quota in zip(scores, quotas, strict=True) for score in played[:quota]]
+    return Evaluation(returns, description, film.paths)

@@ -1,0 +1,80 @@
+"""From a command line to an exit status."""
+
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from common import checkpoint, device, flags, folder
+from common.errors import Failed, Refused
+from common.evaluate import evaluate
+from common.flags import AnyFlags, Presets
+from common.run import check_input
+from common.task import Task
+
+
+def launch(
+    train: Callable[[AnyFlags], None],
+    cls: type[AnyFlags],
+    presets: Presets,
+    network: Callable[[AnyFlags, Task], Any],
+    cpu_only: bool = False,
+) -> None:
+    """Train with the flags on the command line or, with --eval-only, evaluate the `network` of an earlier run."""
+    try:
+        given = flags.parse(cls, sys.argv[1:], {})
+        if given.eval_only:
+            evaluate_run(given, network, cpu_only)
+        else:
+            train(flags.parse(cls, sys.argv[1:], presets[given.preset]))
+    except (Refused, Failed) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, Refused) else 1)
+    except KeyboardInterrupt:  # before the run began, so there is nothing to save
+        sys.exit(130)
+
+
+def evaluate_run(given: AnyFlags, make_network: Callable[[AnyFlags, Task], Any], cpu_only: bool) -> None:
+    """Evaluate a run's final weights or, if it is unfinished, its newest checkpoint. The run's own files stay as they are."""
+    cls, path = type(given), Path(given.run_dir or "").expanduser()
+    config = folder.read_config(path, folder.script_path(given).stem) if given.run_dir else None
+    if not config:
+        raise Refused(
+            "--eval-only needs the --run-dir of a run" + (f", and {path} has no config.json" if given.run_dir else "")
+        )
+
+    # The task, the network and the way of playing are the run's. The device and the outputs are chosen anew.
+    trained = flags.from_json(cls, config)
+    for name in ("cuda", "device", "capture_video", "render", "track", "tensorboard", "eval_frequency", "stop_at"):
+        trained.pop(name)
+    trained["eval_episodes"] = trained["eval_episodes"] or cls.eval_episodes
+    args = flags.parse(cls, sys.argv[1:], trained)
+    if args.track or args.tensorboard:
+        raise Refused("--eval-only writes to the run's folder alone; drop --track and --tensorboard")
+    task = check_input(args)
+    if args.center_frames:
+        task.mean_frame = torch.zeros(task.layout.image_shape)  # the true one comes with the weights
+    network = make_network(args, task).to(device.pick_device(args, cpu_only))
+
+    if result := folder.read_json(path / "result.json"):
+        step = result["global_step"]
+        checkpoint.load_weights(network, path, "--run-dir")
+    elif state := checkpoint.Checkpoints(path, args.keep_checkpoints).load():
+        step = state["global_step"]
+        network.load_state_dict(state["network"])
+    else:
+        raise Refused(f"--eval-only: the run in {path} has saved no weights yet")
+
+    print(task)
+    name, cores = f"step-{step}-at-{time.strftime('%Y%m%d-%H%M%S')}", device.usable_cores()
+    with device.arithmetic(cores):
+        evaluation = evaluate(network, task, cores, path / "videos" / name)
+    print(f"Evaluation at step {step:,}: {evaluation}")
+    report = {"env_id": args.env_id, "seed": args.seed, "global_step": step, "eval_returns": evaluation.returns}
+    folder.write_json(
+        path / f"eval-{name}.json", report | {"protocol": task.protocol() | {"eval_policy": evaluation.policy}}
+    )
+    print(*(f"Wrote {file}" for file in (path / f"eval-{name}.json", *evaluation.videos)), sep="\n")
