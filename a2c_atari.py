@@ -324,7 +324,7 @@ def train(args: Args) -> None:
 
             optimizer.zero_grad()
             loss.backward()
-            grad_norm = nn.utils.clip_grad_norm_(network.parameters(), args.max_grad_norm, foreach=True)
+            grad_norm = nn.utils.clip_grad_norm_(network.parameters(), args.max_grad_norm)
             optimizer.step()
             run.metrics.update({**metrics, "losses/grad_norm": grad_norm, "charts/learning_rate": lr})
         run.finish()

@@ -287,7 +287,7 @@ def work(args: Args, worker: Worker, shared: ActorCritic, optimizer: SharedRMSPr
 
         local.zero_grad()
         (args.num_steps * loss).backward()  # summed over time, averaged over environments
-        grad_norm = nn.utils.clip_grad_norm_(local.parameters(), args.max_grad_norm, foreach=True)
+        grad_norm = nn.utils.clip_grad_norm_(local.parameters(), args.max_grad_norm)
         optimizer.step(shared, local, lr)
         worker.metrics.update({**metrics, "losses/grad_norm": grad_norm, "charts/learning_rate": lr})
 

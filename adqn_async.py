@@ -293,7 +293,7 @@ def work(args: Args, worker: Worker, shared: QNetwork, target: Target, optimizer
 
         local.zero_grad()
         (args.num_steps * loss).backward()  # summed over time, averaged over environments
-        grad_norm = nn.utils.clip_grad_norm_(local.parameters(), args.max_grad_norm, foreach=True)
+        grad_norm = nn.utils.clip_grad_norm_(local.parameters(), args.max_grad_norm)
         optimizer.step(shared, local, lr)
         target.refresh(shared, worker.step // args.target_network_frequency)
         worker.metrics.update(

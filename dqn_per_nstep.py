@@ -444,7 +444,7 @@ def update(
 
     optimizer.zero_grad()
     loss.backward()
-    grad_norm = nn.utils.clip_grad_norm_(network.parameters(), args.max_grad_norm, foreach=True)
+    grad_norm = nn.utils.clip_grad_norm_(network.parameters(), args.max_grad_norm)
     optimizer.step()
     q = q.detach()
     return targets - q, {"losses/td_loss": loss.detach(), "losses/q_values": q.mean(), "losses/grad_norm": grad_norm}

@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from common import processes
+from common import doom, processes
 from common.errors import Failed, Refused
 from common.flags import Flags, read_literal
 from common.observations import Arrays, Layout
@@ -55,9 +55,7 @@ def make(args: Flags, film: bool = False) -> gym.Env[Any, Any]:
         kwargs["max_episode_steps"] = -1
     env = gym.make(name, **{"disable_env_checker": True} | kwargs)
     if type(env.unwrapped).__module__.startswith("vizdoom"):
-        from common.doom import Doom
-
-        return Doom(env, own_timeout=not args.max_episode_steps)
+        return doom.tame(env, keep_timeout=not args.max_episode_steps)
     return env
 
 

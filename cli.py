@@ -1,0 +1,54 @@
+"""usage: atari-baselines SCRIPT [FLAGS]    train; SCRIPT --help lists the flags
+       atari-baselines copy SCRIPT DIR   write a copy of the script and common/ to edit
+
+SCRIPT is one of: dqn_per_nstep, a2c_atari, adqn_async, a3c_async
+"""
+
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+HERE = Path(__file__).parent
+SCRIPTS = ("dqn_per_nstep", "a2c_atari", "adqn_async", "a3c_async")
+
+
+def refuse(message: str) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(2)
+
+
+def find(name: str) -> Path:
+    if name.removesuffix(".py") not in SCRIPTS:
+        refuse(f"{name!r} is not a script; choose from {', '.join(SCRIPTS)}")
+    return (HERE / name).with_suffix(".py")
+
+
+def copy(script: Path, folder: Path) -> None:
+    """A common/ that is already there is shared if it is still as shipped. Nothing is overwritten."""
+    files = {source: folder / source.relative_to(HERE) for source in (script, *(HERE / "common").glob("*.py"))}
+    try:
+        for source, destination in files.items():
+            if destination.exists() and destination.read_bytes() != source.read_bytes():
+                refuse(f"{destination} exists and differs; copy to another folder")
+        (folder / "common").mkdir(parents=True, exist_ok=True)
+        for source, destination in files.items():
+            if not destination.exists():
+                shutil.copyfile(source, destination)
+    except OSError as error:
+        refuse(f"cannot copy to {folder}: {error.strerror}")
+    print(f"Copied. Run it with: {shlex.join([sys.executable, str(files[script])])}")
+
+
+def main() -> None:
+    match sys.argv[1:]:
+        case [] | ["-h" | "--help"] | ["copy", "-h" | "--help"]:
+            print(__doc__)
+        case ["copy", name, folder]:
+            copy(find(name), Path(folder))
+        case ["copy", *_]:
+            refuse("copy takes a script and a folder, as in: atari-baselines copy dqn_per_nstep my-paper")
+        case [name, *flags]:
+            os.execv(sys.executable, [sys.executable, str(find(name)), *flags])

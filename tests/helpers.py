@@ -1,0 +1,153 @@
+"""Ways to run the scripts, in this process or as a user would."""
+
+import contextlib
+import json
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import pytest
+import torch
+
+import a2c_atari
+import a3c_async
+import adqn_async
+import dqn_per_nstep
+from common import checkpoint, flags
+from common.envs import Envs, seeds
+from common.launch import launch
+from common.run import check_input
+
+ROOT = Path(__file__).parent.parent
+DQN, A2C, ADQN, A3C = SCRIPTS = dqn_per_nstep, a2c_atari, adqn_async, a3c_async
+
+SMALL = {
+    DQN: "--num-envs 4 --learning-starts 64 --buffer-size 2000 --target-network-frequency 100",
+    A2C: "--num-envs 4",
+    ADQN: "--num-envs 4 --num-workers 1 --target-network-frequency 100",
+    A3C: "--num-envs 4 --num-workers 1",
+}
+COMMON = "--env-id CartPole-v1 --hidden-size 32 --total-timesteps 600 --eval-episodes 0 --no-cuda --run-dir run"
+
+
+def each(*scripts):
+    return pytest.mark.parametrize("script", scripts or SCRIPTS, ids=lambda script: script.__name__)
+
+
+def small(script, extra=""):
+    """The words of a quick run. Of two equal flags the later counts, so `extra` has the last say."""
+    return shlex.split(f"{COMMON} {SMALL[script]} {extra}")
+
+
+def network_class(script):
+    return script.QNetwork if script in (DQN, ADQN) else script.ActorCritic
+
+
+def main(script, words):
+    """The script's last line, in this process. Returns the exit status."""
+    with mock.patch.object(sys, "argv", [script.__file__, *words]):
+        try:
+            launch(script.train, script.Args, script.PRESETS, network_class(script), cpu_only=script in (ADQN, A3C))
+        except SystemExit as stop:
+            return stop.code
+    return 0
+
+
+def train(script, extra=""):
+    words = small(script, extra)
+    assert main(script, words) == 0
+    return Path(flags.parse(script.Args, words, {}).run_dir)
+
+
+def task_for(script, extra=""):
+    return check_input(flags.parse(script.Args, small(script, extra), {}))
+
+
+def make_envs(extra, count=1, **options):
+    task = task_for(A2C, extra)
+    return Envs(task, seeds(count, task.args.seed), **options)
+
+
+def trained(script, folder):
+    """The final network of a run, and its task."""
+    task = check_input(script.Args(**flags.from_json(script.Args, read(folder, "config.json"))))
+    network = network_class(script)(task.args, task)
+    checkpoint.load_weights(network, folder, "")
+    return network.requires_grad_(False), task
+
+
+def read(folder, name="result.json"):
+    return json.loads((Path(folder) / name).read_text())
+
+
+def rows(folder, key="global_step"):
+    lines = (Path(folder) / "metrics.jsonl").read_text().splitlines()
+    return [row for row in map(json.loads, lines) if key in row]
+
+
+def column(folder, key):
+    return [row[key] for row in rows(folder, key)]
+
+
+def checkpoints(folder):
+    return sorted(Path(folder).glob("checkpoints/step-*.pt"))
+
+
+def load(path):
+    return torch.load(path, weights_only=True)
+
+
+def same(a, b):
+    """Equal bit for bit, through dicts and lists."""
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(same, a, b))
+    return torch.equal(a, b) if isinstance(a, torch.Tensor) else a == b
+
+
+def command(script, extra=""):
+    return [sys.executable, script.__file__, *small(script, extra)]
+
+
+def run(words, **options):
+    return subprocess.run(words, capture_output=True, text=True, timeout=240, **options)
+
+
+@contextlib.contextmanager
+def started(words, **options):
+    """A real process in a session of its own, as under a terminal or a job scheduler."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with psutil.Popen(words, start_new_session=True, **pipes, **options) as process:
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def wait_until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+def wait_for_step(folder, step):
+    def reached():
+        with contextlib.suppress(OSError, ValueError, IndexError):
+            return rows(folder)[-1]["global_step"] >= step
+
+    wait_until(reached)
+
+
+def alive(processes):
+    def runs(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    return [process for process in processes if runs(process)]

@@ -1,0 +1,266 @@
+import copy
+import inspect
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+from torch import nn, tensor
+
+from common.device import Dense
+from common.envs import Envs, TimeStep, seeds
+from common.observations import Obs
+from helpers import A2C, A3C, ADQN, DQN, SCRIPTS, column, each, task_for, train
+
+CPU = torch.device("cpu")
+
+
+def rollout(script, **columns):
+    shape = columns["rewards"].shape
+    blank = {name: torch.zeros(shape, dtype=bool if name.endswith("ted") else None) for name in script.Rollout._fields}
+    return script.Rollout(**blank | columns)
+
+
+def dqn_parts(extra, device=CPU):
+    torch.manual_seed(0)
+    task = task_for(DQN, extra)
+    envs, replay = Envs(task, seeds(4, 0)), DQN.Replay(task.args, task, CPU)
+    replay.start(envs.reset())
+    for actions in torch.randint(2, (60, 4)):
+        replay.add(actions, envs.step(actions))
+    return task.args, DQN.QNetwork(task.args, task).to(device), DQN.QNetwork(task.args, task).to(device), replay
+
+
+@each(A2C, A3C)
+@pytest.mark.parametrize(("ending", "expected"), [("truncated", [1.25, 1]), ("terminated", [0.25, -3])])
+def test_gae_at_the_end_of_an_episode(script, ending, expected):
+    """M2."""
+    steps = rollout(
+        script,
+        rewards=torch.ones(2, 1),
+        values=tensor([[2.0], [4.0]]),
+        last_values=tensor([[0.0], [8.0]]),
+        **{ending: tensor([[False], [True]])},
+    )
+    assert script.gae(steps, tensor([100.0]), 0.5, 0.5).ravel().tolist() == expected
+
+
+@pytest.mark.parametrize(("ending", "expected"), [("truncated", [3.5, 5, 51]), ("terminated", [1.5, 1, 51])])
+def test_each_step_gets_its_longest_return(ending, expected):
+    """M2, for Q-learning."""
+    ends = {ending: tensor([[False], [True], [False]])}
+    steps = rollout(ADQN, rewards=torch.ones(3, 1), next_values=tensor([[7.0], [8.0], [100.0]]), **ends)
+    assert ADQN.n_step_returns(steps, 0.5).ravel().tolist() == expected
+
+
+@given(st.integers(1, 8), st.integers(0, 999), st.floats(0, 1))
+def test_gae_with_lambda_one_is_the_n_step_return(length, seed, gamma):
+    torch.manual_seed(seed)
+    rewards, values, next_values = torch.randn(3, length, 4)
+    endings = torch.randint(5, (length, 4))
+    shared = {"rewards": rewards, "terminated": endings == 0, "truncated": endings == 1}
+    advantages = A2C.gae(rollout(A2C, values=values, last_values=next_values, **shared), next_values[-1], gamma, 1.0)
+    returns = ADQN.n_step_returns(rollout(ADQN, next_values=next_values, **shared), gamma)
+    assert torch.allclose(advantages + values, returns, atol=1e-5)
+
+
+def test_importance_weights_multiply_their_own_losses():
+    """M4."""
+    _, _, _, replay = dqn_parts("--prioritized-replay-alpha 1 --prioritized-replay-eps 1e-30")
+    slots = torch.arange(4)
+    replay.reprioritize(slots, tensor([1.0, 2, 3, 4]))
+    replay.priorities.sample = lambda count: slots
+    errors = (2 * tensor([1.0, 4, 9, 16])).sqrt()
+    assert DQN.weighted_huber(torch.zeros(4), errors, replay.sample(1.0, CPU).weights, math.inf) == pytest.approx(2.5)
+
+
+@pytest.mark.parametrize(("delta", "expected"), [(1, 2.5), (2, 4), (math.inf, 4.5)])
+def test_huber_delta(delta, expected):
+    assert DQN.weighted_huber(tensor([0.0]), tensor([3.0]), tensor([1.0]), delta) == expected
+
+
+@pytest.mark.parametrize(("flag", "expected"), [("--double-q", 3), ("--no-double-q", 10)])
+def test_double_q_target(flag, expected):
+    """M7, through the real update."""
+    args, network, target, replay = dqn_parts(f"--no-dueling {flag}")
+    for net, q in ((network, [1.0, 2.0]), (target, [10.0, 3.0])):
+        net.actions.load_state_dict({"weight": torch.zeros(2, 32), "bias": tensor(q)})
+    batch = replay.sample(1.0, CPU)._replace(returns=torch.zeros(32), discounts=torch.ones(32))
+    td_errors, _ = DQN.update(args, network, target, torch.optim.SGD(network.parameters(), 0), batch)
+    assert (td_errors + tensor([1.0, 2.0])[batch.actions] == expected).all()
+
+
+def test_with_everything_off_it_is_plain_dqn():
+    """M8."""
+    off = "--n-step 1 --no-dueling --no-double-q --prioritized-replay-alpha 0"
+    args, network, target, replay = dqn_parts(f"{off} --env-id BreakoutNoFrameskip-v4 --hidden-size 512")
+
+    def plain(ours):
+        layers = [nn.Conv2d(4, 32, 8, 4), nn.ReLU(), nn.Conv2d(32, 64, 4, 2), nn.ReLU(), nn.Conv2d(64, 64, 3), nn.ReLU()]
+        twin = nn.Sequential(*layers, nn.Flatten(), nn.Linear(3136, 512), nn.ReLU(), nn.Linear(512, 4))
+        twin.load_state_dict(dict(zip(twin.state_dict(), ours.state_dict().values(), strict=True)))
+        return twin
+
+    online, frozen, batch = plain(network), plain(target), replay.sample(0.4, CPU)
+    assert set(batch.discounts.tolist()) == {0, tensor(0.99).item()}
+    y = batch.returns + 0.99 * (batch.discounts > 0) * frozen(batch.next_obs.image[..., 0] / 255).max(1).values.detach()
+    loss = F.smooth_l1_loss(online(batch.obs.image[..., 0] / 255)[range(32), batch.actions], y)
+    loss.backward()
+
+    _, metrics = DQN.update(args, network, target, torch.optim.SGD(network.parameters(), 0), batch)
+    assert metrics["losses/td_loss"].item() == pytest.approx(loss.item(), rel=1e-5)
+    for ours, theirs in zip(network.parameters(), online.parameters(), strict=True):
+        assert (ours.grad - theirs.grad).norm() < 1e-3 * theirs.grad.norm()
+
+
+def test_dueling_q_values_average_to_the_value():
+    _, network, _, replay = dqn_parts("")
+    obs = replay.sample(1.0, CPU).obs
+    assert torch.allclose(network(obs).mean(1), network.value(network.trunk(obs)[:, :32])[:, 0], atol=1e-6)
+
+
+def test_the_update_reads_nothing_back_to_the_host(monkeypatch):
+    """Tensors on the meta device have shapes and no values, so a read, or a shape that depends on one, raises."""
+    meta = torch.device("meta")
+    args, network, target, _ = dqn_parts("--env-id BreakoutNoFrameskip-v4", meta)
+    monkeypatch.setattr(DQN, "place_buffer", lambda *_: meta)
+    task = task_for(DQN, "--env-id BreakoutNoFrameskip-v4")
+    envs, replay, actions = Envs(task, seeds(4, 0)), DQN.Replay(args, task, meta), torch.zeros(4, dtype=torch.long)
+    replay.start(envs.reset())
+    for _ in range(4):
+        replay.add(actions, envs.step(actions))
+    batch = replay.sample(0.5, meta)
+    td_errors, metrics = DQN.update(args, network, target, torch.optim.SGD(network.parameters(), 0.1), batch)
+    replay.reprioritize(batch.slots, td_errors)
+    assert td_errors.shape == (32,)
+    assert all(value.is_meta for value in metrics.values())
+
+
+def test_boltzmann_exploration_draws_from_the_softmax():
+    _, network, _, _ = dqn_parts("--no-dueling")
+    network.actions.load_state_dict({"weight": torch.zeros(2, 32), "bias": tensor([0.0, 1.0])})
+    obs = Obs(torch.zeros(10_000, 1, 0, 0, 0), torch.zeros(10_000, 1, 4))
+    assert network.act(obs, 0.0, 0.5).float().mean() == pytest.approx(1 / (1 + math.exp(-2)), abs=0.015)
+    assert network.act(obs, 0.2).float().mean() == pytest.approx(0.9, abs=0.015)
+    assert network.act(obs, 0.0).all()
+
+
+@each(A2C, A3C)
+def test_actions_are_drawn_from_the_policy(script):
+    torch.manual_seed(0)
+    counts = script.sample(tensor([0.1, 0.2, 0.7]).log().expand(20_000, 3)).bincount()
+    assert stats.chisquare(counts, [2000, 4000, 14_000]).pvalue > 0.01
+
+
+@each(A2C, ADQN, A3C)
+def test_rmsprop_has_eps_inside_the_root(script):
+    """M9."""
+    layer = nn.Linear(1, 1, bias=False)
+    nn.init.constant_(layer.weight, 3.0)
+    layer.weight.grad = tensor([[2.0]])
+    if script is A2C:
+        A2C.RMSProp(layer.parameters(), lr=0.1, alpha=0.75, eps=0.5).step()
+    else:
+        script.SharedRMSProp(script.Args(optimizer_decay=0.75, optimizer_eps=0.5), layer).step(layer, layer, 0.1)
+    average = 0.25 * 4 + (0.75 if script is A2C else 0)  # A2C's starts at one
+    assert layer.weight.item() == pytest.approx(3 - 0.1 * 2 / math.sqrt(average + 0.5))
+
+
+@each(A2C, A3C)
+def test_the_actor_critic_loss(script):
+    logits = tensor([[[0.25, 0.75], [0.5, 0.5]]]).log()
+    steps = rollout(script, rewards=torch.zeros(1, 2), logits=logits, values=tensor([[1.0, 4.0]]), actions=tensor([[1, 0]]))
+    entropy = (stats.entropy([0.25, 0.75]) + math.log(2)) / 2
+    loss, metrics = script.actor_critic_loss(script.Args(), steps, tensor([[3.0, 1.0]]))
+    assert loss == pytest.approx(-(3 * math.log(0.75) + math.log(0.5)) / 2 + 0.25 * 5 - 0.01 * entropy)
+    assert metrics["losses/explained_variance"] == 1 - 1 / 0.25
+    assert metrics["charts/max_action_prob"] == pytest.approx(0.625)
+    _, metrics = script.actor_critic_loss(script.Args(norm_adv=True), steps, tensor([[3.0, 1.0]]))
+    assert metrics["losses/policy_loss"] == pytest.approx(-(math.log(0.75) - math.log(0.5)) / 2)
+    assert metrics["losses/value_loss"] == 5
+
+
+@each(A2C, A3C)
+@pytest.mark.parametrize("norm_adv", [False, True])
+def test_extreme_logits_stay_finite(script, norm_adv):
+    """M10."""
+    logits = tensor([[[1000.0, -1000.0]]], requires_grad=True)
+    steps = rollout(script, rewards=torch.zeros(1, 1), logits=logits, actions=tensor([[1]]))
+    loss, metrics = script.actor_critic_loss(script.Args(norm_adv=norm_adv), steps, torch.ones(1, 1))
+    loss.backward()
+    assert all(value.isfinite().all() for value in (loss, logits.grad, *metrics.values()))
+
+
+@each()
+def test_the_learning_rate_falls_and_never_turns_negative(script):
+    """M11, with a total that is no multiple of a rollout."""
+    rates = column(train(script, "--anneal-lr --total-timesteps 203 --log-frequency 20 --learning-rate 1e-3"), "charts/learning_rate")
+    assert rates == sorted(rates, reverse=True)
+    assert 0 <= rates[-1] < 1e-4 < rates[0]
+    assert script.linear(0, 1e-3, -50, 203) == 0
+
+
+def test_noise_is_held_until_it_is_resampled():
+    torch.manual_seed(0)
+    layer, x = A2C.NoisyDense(5, 3), torch.randn(4, 5)
+    layer.resample()
+    noise_in, noise_out = layer.noise.split([5, 3])
+    first = layer(x)
+    weight = layer.weight + layer.weight_sigma * noise_out.outer(noise_in)
+    assert torch.allclose(first, F.linear(x, weight, layer.bias + layer.bias_sigma * noise_out), atol=1e-6)
+    assert torch.equal(layer(x), first)
+    layer.resample()
+    assert not torch.allclose(layer(x), first)
+    assert torch.allclose(layer.eval()(x), F.linear(x, layer.weight, layer.bias), atol=1e-6)
+
+
+def test_noise_changes_between_rollouts_and_not_within_one(monkeypatch):
+    seen, forward = [], A2C.ActorCritic.forward
+    monkeypatch.setattr(A2C.ActorCritic, "forward", lambda net, obs: seen.append(net.actor.noise[0].item()) or forward(net, obs))
+    train(A2C, "--noisy --total-timesteps 60")
+    assert [len(set(seen[i : i + 6])) for i in (0, 6, 12)] == [1, 1, 1]  # five steps and the bootstrap
+    assert len(set(seen)) == 3
+
+
+def test_rewards_are_scaled_by_all_returns_so_far():
+    torch.manual_seed(0)
+    scaler, history, returns = A2C.RewardScaler(A2C.Args(num_envs=3, gamma=0.9)), [], torch.zeros(3)
+    for _ in range(50):
+        reward, ended = torch.randn(3) * 100 + 30, torch.rand(3) < 0.2
+        returns = 0.9 * returns + reward
+        history.append(returns)
+        returns = returns * ~ended
+        scaled = scaler(TimeStep(None, reward, ended, torch.zeros(3, dtype=bool), ended, None, []))
+        assert torch.allclose(scaled, reward / torch.cat(history).std(correction=0), rtol=1e-4)
+
+
+def test_dense_is_linear():
+    layer, x = Dense(7, 5), torch.randn(3, 7)
+    assert torch.allclose(layer(x), F.linear(x, layer.weight, layer.bias), atol=1e-6)
+
+
+def test_final_epsilons_follow_the_paper():
+    drawn = ADQN.final_epsilons(ADQN.Args(num_envs=10_000))
+    assert [(drawn == epsilon).float().mean() for epsilon in (0.1, 0.01, 0.5)] == pytest.approx([0.4, 0.3, 0.3], abs=0.02)
+    assert ADQN.final_epsilons(ADQN.Args(num_envs=2, end_e=0.25)).tolist() == [0.25, 0.25]
+
+
+def test_bfloat16_changes_the_arithmetic_and_little_else():
+    _, network, _, replay = dqn_parts("")
+    lower, obs = copy.deepcopy(network), replay.sample(1.0, CPU).obs
+    lower.trunk.bfloat16 = True
+    assert lower(obs).dtype == torch.float32
+    assert 0 < (lower(obs) - network(obs)).abs().max() < 0.02
+
+
+@pytest.mark.parametrize(
+    "name", ["Trunk", "linear", "sample", "gae", "actor_critic_loss", "Core", "SharedRMSProp", "forget", "copy_weights"]
+)
+def test_the_pieces_that_scripts_repeat_are_equal(name):
+    copies = [inspect.getsource(getattr(script, name)) for script in SCRIPTS if hasattr(script, name)]
+    assert len(copies) > 1
+    assert len(set(copies)) == 1
+    assert all(script.CONVOLUTIONS == DQN.CONVOLUTIONS for script in SCRIPTS)
