@@ -10,7 +10,7 @@ from helpers import A2C, A3C, ADQN, DQN, column, each, read, train, trained
 
 QUICK = {
     DQN: "--learning-rate 3e-3 --anneal-lr --total-timesteps 5000 --target-network-frequency 40 --end-e 0.3",
-    A2C: "--learning-rate 1e-2 --total-timesteps 16000 --num-envs 8",
+    A2C: "--learning-rate 5e-3 --optimizer-decay 0.9 --total-timesteps 16000 --num-envs 8",
     ADQN: "--learning-rate 2e-2 --total-timesteps 16000 --num-envs 8 --target-network-frequency 200 --end-e 0.3",
     A3C: "--learning-rate 2e-2 --total-timesteps 16000 --num-envs 8",
 }
@@ -63,7 +63,7 @@ def test_a_negative_reward_scale_minimises_a_cost():
 
 
 def test_scaled_rewards_are_learnt_whatever_their_size():
-    (value,), _ = learn(A2C, """--env-id probes:Constant-v0 --env-kwargs '{"reward": 1e4, "length": 2}' --norm-rewards""")
+    (value,), _ = learn(A2C, """--env-id probes:Constant-v0 --env-kwargs '{"reward": 1e4, "length": 2}' --norm-rewards --gae-lambda 0""")
     assert value == pytest.approx((1 / 0.55) / 0.45, rel=0.1)  # the discounted returns are 1 and 1.9: a deviation of 0.45
 
 

@@ -1,0 +1,62 @@
+"""Running a script as a user does, and reading what it leaves."""
+
+import contextlib
+import json
+import os
+import platform
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+ROOT = Path(__file__).parent.parent
+
+
+def command(line: str, run_dir: Path) -> list[str]:
+    """`line` is a script's file name and its flags."""
+    script, *flags = shlex.split(line)
+    return [sys.executable, str(ROOT / script), *flags, "--run-dir", str(run_dir)]
+
+
+def start(words: list[str], cores: int | None = None, **options: Any) -> subprocess.Popen[str]:
+    """Start a process that prints only its errors, on so many of the cores."""
+    if cores:
+        options["preexec_fn"] = lambda: os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+    return subprocess.Popen(words, text=True, **{"stdout": subprocess.DEVNULL} | options)
+
+
+def finish(process: subprocess.Popen[str], status: int = 0) -> str:
+    output, _ = process.communicate()
+    if process.returncode != status:
+        sys.exit(f"exit status {process.returncode}, not {status}, from {process.args!s}")
+    return output
+
+
+def rows(run_dir: Path, key: str = "global_step") -> list[dict[str, float]]:
+    """The whole lines of metrics.jsonl that have this key."""
+    path = run_dir / "metrics.jsonl"
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [json.loads(line) for line in lines if f'"{key}"' in line]
+
+
+def speed(run_dir: Path, after: int) -> float:
+    """Steps a second, from the first log at or past this step to the last."""
+    first, *_, last = (row for row in rows(run_dir, "charts/SPS") if row["global_step"] >= after)
+    return (last["global_step"] - first["global_step"]) / (last["wall_seconds"] - first["wall_seconds"])
+
+
+def family(process: subprocess.Popen[str]) -> list[psutil.Process]:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(process.pid)
+        return [parent, *parent.children(recursive=True)]
+    return []
+
+
+def machine() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in cpuinfo.read_text().splitlines())} if cpuinfo.exists() else {}
+    name = f"{facts['model name']} (family {facts['cpu family']})" if "cpu family" in facts else platform.machine()
+    return f"{name}, {psutil.cpu_count()} cores, Python {platform.python_version()}"

@@ -1,0 +1,193 @@
+"""Tasks that are not Atari: every kind of observation, ViZDoom, CarRacing, and slow tasks in processes."""
+
+import os
+import re
+import shlex
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+import cv2
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import probes
+from common.envs import as_obs
+from common.observations import Inputs, Layout
+from helpers import A2C, A3C, ADQN, DQN, ROOT, alive, column, command, each, load, make_envs, read, run, same, started, task_for, train, wait_for_step, wait_until
+
+DOOM = "--env-id VizdoomBasic-v1 --frame-skip 4 --frame-size 42"
+OPTIONS = {DQN: "--keep-positive 0.5 --temperature 0.1 --huber-delta inf", A2C: "--noisy --norm-rewards", ADQN: "--lstm", A3C: "--lstm"}
+
+
+def observing(space):
+    return f"""--env-id probes:Any-v0 --env-kwargs '{{"space": "{space}"}}'"""
+
+
+def seen(space, observation, **options):
+    """An observation as the network's first layer gets it."""
+    layout = Layout(space, **options)
+    obs, inputs = as_obs(tuple(part[:, None] for part in layout.read([observation]))), Inputs(layout, 1)
+    return inputs.image(obs)[0] if layout.images else None, inputs.vector(obs)[0]
+
+
+@each()
+@pytest.mark.parametrize(
+    "task",
+    [
+        observing("discrete"),
+        observing("table") + " --frame-stack 2",
+        observing("colour"),
+        observing("both") + " --frame-stack 3 --center-frames",
+        DOOM + " --max-episode-steps 20",
+        "--env-id CarRacing-v3 --grayscale --frame-size 48 --max-episode-steps 20 --num-envs 2",
+    ],
+    ids=["discrete", "vector", "colour", "both", "doom", "car"],
+)
+def test_each_script_trains_resumes_and_evaluates(script, task):
+    flags = f"{task} {OPTIONS[script]} --network tiny --total-timesteps 200 {'--batch-size 4' * (script is DQN)}"
+    before = load(train(script, f"{flags} --stop-at 100") / "model.pt")
+    folder = train(script, f"{flags} --eval-episodes 1")
+    assert (read(folder)["global_step"], len(read(folder)["eval_returns"])) == (200, 1)
+    assert not same(before, load(folder / "model.pt"))
+    assert os.listdir() == ["run"]
+
+
+@pytest.mark.parametrize(
+    ("space", "image", "vector"),
+    [
+        ("scalar", (0, 0, 0), 1),
+        ("counts", (0, 0, 0), 2),
+        ("bits", (0, 0, 0), 6),
+        ("colour", (160, 160, 3), 0),
+        ("channels-first", (40, 50, 3), 0),
+        ("grey", (48, 37, 1), 0),
+        ("board", (7, 7, 10), 0),
+        ("depth", (20, 20, 1), 0),
+        ("stacked", (36, 36, 6), 0),
+        ("both", (36, 36, 3), 3),
+    ],
+)
+def test_every_space_is_stored_compactly_and_trains(space, image, vector):
+    folder = train(DQN, f"{observing(space)} --total-timesteps 72 --batch-size 4 --export-replay")
+    with np.load(folder / "replay.npz") as data:
+        assert (data["images"].shape[1:], data["vectors"].shape[1:]) == (image, (vector,))
+        assert data["images"].dtype == (np.float32 if space in ("channels-first", "depth") else np.uint8)
+        assert set(data["actions"]) <= set(range(9))
+        assert np.array_equal(data["returns"][data["actions"] == 8] >= 1, np.ones((data["actions"] == 8).sum(), bool))
+    assert column(folder, "losses/td_loss")
+
+
+@given(
+    st.integers(16, 60),
+    st.integers(16, 60),
+    st.sampled_from([1, 3, 4]),
+    st.booleans(),
+    st.sampled_from([("uint8", 255), ("float32", 1), ("float64", 255), ("float16", 1), ("int16", 1000), ("int64", 9), ("bool", 1)]),
+)
+def test_any_image_reaches_the_network_upright_and_from_0_to_1(height, width, channels, channels_first, kind):
+    dtype, top = kind
+    space = gym.spaces.Box(0, top, (channels, height, width) if channels_first else (height, width, channels), dtype, seed=0)
+    picture = space.sample()
+    pixels, _ = seen(space, picture)
+    expected = (picture if channels_first else picture.transpose(2, 0, 1)).astype(float) / top
+    assert min(pixels.shape[1:]) >= 36
+    assert np.allclose(pixels[:, :: pixels.shape[1] // height, :: pixels.shape[2] // width], expected, atol=1e-6)
+
+
+def test_resizing_and_grey_match_opencv():
+    picture = probes.SPACES["colour"].sample()
+    pixels, _ = seen(probes.SPACES["colour"], picture, size=42, grayscale=True)
+    assert np.allclose(pixels[0] * 255, cv2.resize(cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY), (42, 42), interpolation=cv2.INTER_AREA))
+
+
+def test_discrete_states_are_one_hot_beside_quantities():
+    space = gym.spaces.Tuple([probes.SPACES["discrete"], gym.spaces.Box(-9, 9, (2,)), probes.SPACES["counts"]])
+    _, vector = seen(space, (-1, np.float32([0.5, -3]), np.array([3, -1])))
+    assert vector.tolist() == [0, 1, 0, 0, 0, 0.5, -3, 0, 0, 1, 1, 0, 0, 0]
+
+
+def test_skipping_sums_rewards_and_stacking_pads_with_blanks():
+    games = make_envs("--env-id probes:Doubling-v0 --frame-skip 3 --frame-stack 3")
+    games.reset()
+    first, second = games.step(torch.tensor([0])), games.step(torch.tensor([0]))
+    assert (first.reward, second.reward, second.games) == (7, 8, [(0, 15, 2)])
+    assert [now.ravel().tolist() for now in (first.obs.vector, second.last_obs.vector, second.obs.vector)] == [[0, 0, 3], [0, 3, 4], [0, 0, 0]]
+
+
+def test_max_episode_steps_can_lengthen_a_tasks_own_limit():
+    games = make_envs("--env-id MountainCar-v0 --max-episode-steps 250")
+    games.reset()
+    assert [game for _ in range(250) for game in games.step(torch.tensor([1])).games] == [(0, -250, 250)]
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_run_of_negative_rewards_ends_a_training_episode(training):
+    flags = """--env-id probes:Constant-v0 --env-kwargs '{"reward": -0.5}' --negative-reward-limit 3 --negative-reward-penalty 10"""
+    games = make_envs(flags, training=training)
+    games.reset()
+    steps = [games.step(torch.tensor([0])) for _ in range(6)]
+    assert [now.reward for now in steps] == [-0.5, -0.5, -10.5 if training else -0.5] * 2
+    assert [now.terminated for now in steps] == [False, False, training] * 2
+    assert steps[-1].games == [(0, -1.5, 3)] * training
+
+
+def test_an_action_table_is_what_the_environment_gets():
+    games = make_envs("--env-id probes:Buttons-v0 --action-table [[1,2],[0,1]]", count=2)
+    games.reset()
+    assert games.step(torch.tensor([1, 0])).reward.tolist() == [1, 12]
+    assert task_for(A2C, "--env-id CarRacing-v3 --action-table [[0,1,0],[-1,0.3,0],[1,0.3,0]]").num_actions == 3
+    assert task_for(A2C, "--env-id CarRacing-v3").num_actions == 5
+
+
+def test_a_slow_task_is_shared_among_processes_with_the_same_result(monkeypatch):
+    flags = "--env-id probes:Slow-v0 --num-envs 5 --total-timesteps 200 --eval-episodes 3"
+    alone = train(A2C, f"{flags} --run-dir alone")
+    assert len(list(Path().glob("pid-*"))) == 1
+    monkeypatch.setattr("common.device.usable_cores", lambda: 2)
+    monkeypatch.setattr("torch.set_num_threads", lambda _: None)
+    shared = train(A2C, flags)
+    assert len(list(Path().glob("pid-*"))) == 3  # one more for training, and one for evaluation
+    assert same(load(alone / "model.pt"), load(shared / "model.pt"))
+    assert read(alone)["eval_returns"] == read(shared)["eval_returns"]
+
+
+def test_a_vizdoom_timeout_is_a_truncation_with_a_true_screen():
+    games = make_envs(DOOM)
+    games.reset()
+    *_, now = (games.step(torch.tensor([0])) for _ in range(75))
+    games.close()
+    assert (now.truncated, now.terminated, now.games) == (True, False, [(0, -300, 75)])
+    assert now.last_obs.image.float().mean() > 20
+    assert now.last_obs.vector.item() == 50  # the ammunition
+
+
+@pytest.mark.parametrize(("script", "number"), [(A2C, signal.SIGINT), (A2C, signal.SIGKILL), (A3C, signal.SIGKILL)], ids=["int", "kill", "kill-async"])
+def test_vizdoom_leaves_nothing_behind(script, number):
+    with started(command(script, f"{DOOM} --num-envs 2 --total-timesteps 1e6 --log-frequency 20")) as process:
+        wait_for_step("run", 40)
+        family = process.children(recursive=True)
+        engines = [member for member in family if member.name() == "vizdoom"]
+        files = [engine.cwd() for engine in engines]
+        files += [area.path for engine in engines for area in engine.memory_maps() if area.path.startswith("/dev/shm")]
+        os.killpg(process.pid, number) if number == signal.SIGINT else process.kill()
+        assert process.wait(20) in (130, -9)
+        wait_until(lambda: not alive(family), seconds=10)
+    assert len(engines) == 2 and files[0].startswith(tempfile.gettempdir())
+    assert not any(map(os.path.exists, files))
+    assert os.listdir() == ["run"]
+
+
+def test_the_example_in_the_docs_learns(monkeypatch):
+    page = (ROOT / "docs" / "environments.md").read_text()
+    code, line = re.search(r"```python\n(.*?)```.*?```sh\n(.*?)```", page, re.DOTALL).groups()
+    Path("catch.py").write_text(code)
+    monkeypatch.delenv("PYTHONPATH")
+    _, script, *words = shlex.split(line.replace("\\\n", ""))
+    assert run([sys.executable, ROOT / script, *words, "--run-dir", "run"]).returncode == 0
+    assert np.mean(read("run")["eval_returns"]) > 0.8
