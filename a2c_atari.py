@@ -19,7 +19,6 @@ import common  # noqa: F401  # isort: skip  (first, because it configures torch'
 
 import math
 from collections.abc import Iterable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -27,7 +26,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.device import Dense
+from common.device import Dense, autocast, clip_gradients
 from common.envs import TimeStep
 from common.evaluate import Policy
 from common.flags import FREE, BelowOne, Flags, Fraction, Limit, Positive, Presets, Share, Size, Weight
@@ -112,7 +111,7 @@ class Trunk(nn.Module):
     def __init__(self, args: Args, task: Task, width: int, dense: type[Dense] = Dense) -> None:
         super().__init__()
         self.inputs = task.inputs()
-        self.bfloat16 = args.precision == "bfloat16"
+        self.precision = args.precision
         self.image, self.vector = nn.Sequential(), nn.Sequential()
         channels, rows, columns = self.inputs.image_shape
         for filters, kernel, stride in CONVOLUTIONS[args.network] if channels else []:
@@ -125,12 +124,19 @@ class Trunk(nn.Module):
         self.norm = nn.LayerNorm(width) if args.layer_norm else nn.Identity()
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def forward(self, obs: Obs) -> Tensor:
-        with torch.autocast(self.join.weight.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
+    def see(self, obs: Obs) -> Tensor:
+        with autocast(self.precision, self.join.weight.device):
             features = [self.image(self.inputs.image(obs)).flatten(1)] if self.image else []
             features += [self.vector(self.inputs.vector(obs))] if self.vector else []
-            hidden = self.join(torch.cat(features, dim=1))
+        return torch.cat(features, dim=1)
+
+    def mix(self, features: Tensor) -> Tensor:
+        with autocast(self.precision, self.join.weight.device):
+            hidden = self.join(features)
         return F.relu(self.norm(hidden.float()))
+
+    def forward(self, obs: Obs) -> Tensor:
+        return self.mix(self.see(obs))
 
 
 class NoisyDense(Dense):
@@ -143,7 +149,7 @@ class NoisyDense(Dense):
         super().__init__(inputs, outputs)
         self.weight_sigma = nn.Parameter(torch.full_like(self.weight, 0.5 / math.sqrt(inputs)))
         self.bias_sigma = nn.Parameter(torch.full_like(self.bias, 0.5 / math.sqrt(inputs)))
-        self.noise = nn.Buffer(torch.zeros(inputs + outputs), persistent=False)
+        self.noise: Tensor = nn.Buffer(torch.zeros(inputs + outputs), persistent=False)
 
     def resample(self) -> None:
         normal = torch.randn_like(self.noise)
@@ -170,10 +176,13 @@ class ActorCritic(nn.Module):
                 layer.weight.data.copy_(nn.init.orthogonal_(torch.empty(layer.weight.shape), gain))
                 nn.init.zeros_(layer.get_parameter("bias"))
 
+    def heads(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits, (..., A), and values, (...), from what the trunk saw."""
+        hidden, shape = self.trunk.mix(features.flatten(0, -2)), features.shape[:-1]
+        return self.actor(hidden).unflatten(0, shape), self.critic(hidden).view(shape)
+
     def forward(self, obs: Obs) -> tuple[Tensor, Tensor]:
-        """Logits, (N, A), and values, (N,)."""
-        hidden = self.trunk(obs)
-        return self.actor(hidden), self.critic(hidden).squeeze(1)
+        return self.heads(self.trunk.see(obs))
 
     def policy(self) -> tuple[Policy, str]:
         def play(now: TimeStep) -> Tensor:
@@ -184,7 +193,7 @@ class ActorCritic(nn.Module):
 
 
 class Rollout(NamedTuple):
-    """One step of N environments or, stacked, T of them. Logits and values keep their graph from acting."""
+    """T steps of N environments. Logits are (T, N, A), and the rest (T, N)."""
 
     logits: Tensor
     values: Tensor
@@ -205,7 +214,7 @@ class RewardScaler(nn.Module):
         super().__init__()
         self.gamma = args.gamma
         self.returns = torch.zeros(args.num_envs, dtype=torch.float64)
-        self.moments = nn.Buffer(torch.zeros(3, dtype=torch.float64))  # the count, the sum, and the sum of squares
+        self.moments: Tensor = nn.Buffer(torch.zeros(3, dtype=torch.float64))  # count, sum, sum of squares
 
     def forward(self, now: TimeStep) -> Tensor:
         self.returns = self.gamma * self.returns + now.reward
@@ -306,25 +315,28 @@ def train(args: Args) -> None:
             for layer in noisy_layers:
                 layer.resample()
 
+            # The convolutions keep their graph from acting. The dense layers run again, on all steps at once.
             steps = []
             for _ in range(args.num_steps):
-                logits, values = network(now.obs)
-                actions = sample(logits)
-                now = envs.step(actions)
-                rewards = scaler(now) if args.norm_rewards else now.reward
+                features = network.trunk.see(now.obs)
                 with torch.no_grad():
-                    last_values = network(now.last_obs)[1] if now.truncated.any() else torch.zeros_like(values)
-                steps.append(Rollout(logits, values, actions, rewards, now.terminated, now.truncated, last_values))
+                    logits, values = network.heads(features)
+                    actions = sample(logits)
+                    now = envs.step(actions)
+                    last_values = network(now.last_obs)[1] if now.truncated.any() else values
+                rewards = scaler(now) if args.norm_rewards else now.reward
+                steps.append((features, actions, rewards, now.terminated, now.truncated, last_values))
                 run.record(args.num_envs, now.games)
 
-            rollout = Rollout(*(torch.stack(column).to(run.device) for column in zip(*steps, strict=True)))
+            features, *outcomes = (torch.stack(column).to(run.device) for column in zip(*steps, strict=True))
+            rollout = Rollout(*network.heads(features), *outcomes)
             with torch.no_grad():
                 _, bootstrap = network(now.obs)
             loss, metrics = actor_critic_loss(args, rollout, gae(rollout, bootstrap, args.gamma, args.gae_lambda))
 
             optimizer.zero_grad()
             loss.backward()
-            grad_norm = nn.utils.clip_grad_norm_(network.parameters(), args.max_grad_norm)
+            grad_norm = clip_gradients(network.parameters(), args.max_grad_norm)
             optimizer.step()
             run.metrics.update({**metrics, "losses/grad_norm": grad_norm, "charts/learning_rate": lr})
         run.finish()

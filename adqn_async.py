@@ -17,7 +17,6 @@ Departures from the paper:
 import common  # noqa: F401  # isort: skip  (first, because it configures torch's threads)
 
 import copy
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple
 
@@ -25,7 +24,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.device import Dense
+from common.device import Dense, autocast, clip_gradients
 from common.envs import TimeStep
 from common.evaluate import Policy
 from common.flags import FREE, BelowOne, Count, Flags, Fraction, Limit, Positive, Presets, Share, Size
@@ -115,7 +114,7 @@ class Trunk(nn.Module):
     def __init__(self, args: Args, task: Task, width: int, dense: type[Dense] = Dense) -> None:
         super().__init__()
         self.inputs = task.inputs()
-        self.bfloat16 = args.precision == "bfloat16"
+        self.precision = args.precision
         self.image, self.vector = nn.Sequential(), nn.Sequential()
         channels, rows, columns = self.inputs.image_shape
         for filters, kernel, stride in CONVOLUTIONS[args.network] if channels else []:
@@ -128,12 +127,19 @@ class Trunk(nn.Module):
         self.norm = nn.LayerNorm(width) if args.layer_norm else nn.Identity()
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def forward(self, obs: Obs) -> Tensor:
-        with torch.autocast(self.join.weight.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
+    def see(self, obs: Obs) -> Tensor:
+        with autocast(self.precision, self.join.weight.device):
             features = [self.image(self.inputs.image(obs)).flatten(1)] if self.image else []
             features += [self.vector(self.inputs.vector(obs))] if self.vector else []
-            hidden = self.join(torch.cat(features, dim=1))
+        return torch.cat(features, dim=1)
+
+    def mix(self, features: Tensor) -> Tensor:
+        with autocast(self.precision, self.join.weight.device):
+            hidden = self.join(features)
         return F.relu(self.norm(hidden.float()))
+
+    def forward(self, obs: Obs) -> Tensor:
+        return self.mix(self.see(obs))
 
 
 class Core(nn.Module):
@@ -293,7 +299,7 @@ def work(args: Args, worker: Worker, shared: QNetwork, target: Target, optimizer
 
         local.zero_grad()
         (args.num_steps * loss).backward()  # summed over time, averaged over environments
-        grad_norm = nn.utils.clip_grad_norm_(local.parameters(), args.max_grad_norm)
+        grad_norm = clip_gradients(local.parameters(), args.max_grad_norm)
         optimizer.step(shared, local, lr)
         target.refresh(shared, worker.step // args.target_network_frequency)
         worker.metrics.update(

@@ -22,7 +22,6 @@ import common  # noqa: F401  # isort: skip  (first, because it configures torch'
 
 import copy
 import math
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -31,7 +30,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.device import Dense, place_buffer
+from common.device import Dense, autocast, clip_gradients, place_buffer
 from common.envs import TimeStep
 from common.errors import Refused
 from common.evaluate import Policy
@@ -152,7 +151,7 @@ class Trunk(nn.Module):
     def __init__(self, args: Args, task: Task, width: int, dense: type[Dense] = Dense) -> None:
         super().__init__()
         self.inputs = task.inputs()
-        self.bfloat16 = args.precision == "bfloat16"
+        self.precision = args.precision
         self.image, self.vector = nn.Sequential(), nn.Sequential()
         channels, rows, columns = self.inputs.image_shape
         for filters, kernel, stride in CONVOLUTIONS[args.network] if channels else []:
@@ -165,12 +164,19 @@ class Trunk(nn.Module):
         self.norm = nn.LayerNorm(width) if args.layer_norm else nn.Identity()
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def forward(self, obs: Obs) -> Tensor:
-        with torch.autocast(self.join.weight.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
+    def see(self, obs: Obs) -> Tensor:
+        with autocast(self.precision, self.join.weight.device):
             features = [self.image(self.inputs.image(obs)).flatten(1)] if self.image else []
             features += [self.vector(self.inputs.vector(obs))] if self.vector else []
-            hidden = self.join(torch.cat(features, dim=1))
+        return torch.cat(features, dim=1)
+
+    def mix(self, features: Tensor) -> Tensor:
+        with autocast(self.precision, self.join.weight.device):
+            hidden = self.join(features)
         return F.relu(self.norm(hidden.float()))
+
+    def forward(self, obs: Obs) -> Tensor:
+        return self.mix(self.see(obs))
 
 
 class QNetwork(nn.Module):
@@ -341,7 +347,7 @@ class Replay:
         return numbers
 
     def spare(self, slot: int) -> bool:
-        """Prioritized forgetting: is this slot, whose turn has come, needed by a transition that stays for another lap?"""
+        """Prioritized forgetting: does a transition that stays for another lap need this slot, whose turn has come?"""
         if not (self.args.keep_positive or self.args.keep_negative):
             return False
         payoff = self.payoffs[slot, 0] if self.priorities.slots[slot] else 0
@@ -444,7 +450,7 @@ def update(
 
     optimizer.zero_grad()
     loss.backward()
-    grad_norm = nn.utils.clip_grad_norm_(network.parameters(), args.max_grad_norm)
+    grad_norm = clip_gradients(network.parameters(), args.max_grad_norm)
     optimizer.step()
     q = q.detach()
     return targets - q, {"losses/td_loss": loss.detach(), "losses/q_values": q.mean(), "losses/grad_norm": grad_norm}

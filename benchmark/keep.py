@@ -21,7 +21,9 @@ def keep(run_dir: Path, kept: Path) -> None:
     shutil.copyfile(run_dir / "result.json", kept / "result.json")
     config = json.loads((run_dir / "config.json").read_text()) | {"run_dir": None}
     (kept / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-    games = np.array([(row["global_step"], row["charts/episodic_return"]) for row in runs.rows(run_dir, "charts/episodic_return")])
+    games = np.array(
+        [(row["global_step"], row["charts/episodic_return"]) for row in runs.rows(run_dir, "charts/episodic_return")]
+    )
     bins = np.ceil(games[:, 0] / games[-1, 0] * POINTS)
     with (kept / "curve.csv").open("w") as file:
         writer = csv.writer(file, lineterminator="\n")

@@ -14,7 +14,16 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv,
 gymnasium.register_envs(ale_py)
 
 
-def main(algorithm: Literal["dqn", "a2c"], /, env_id: str, num_envs: int, warm_up: int, steps: int, subprocesses: bool = False, device: str = "cpu") -> None:
+def main(
+    algorithm: Literal["dqn", "a2c"],
+    /,
+    env_id: str,
+    num_envs: int,
+    warm_up: int,
+    steps: int,
+    subprocesses: bool = False,
+    device: str = "cpu",
+) -> None:
     """Train for `warm_up` steps, then print the speed of `steps` more."""
     vector: type[DummyVecEnv | SubprocVecEnv] = SubprocVecEnv if subprocesses else DummyVecEnv
     envs: VecEnv

@@ -25,7 +25,8 @@ def start(words: list[str], cores: int | None = None, **options: Any) -> subproc
     """Start a process that prints only its errors, on so many of the cores."""
     if cores:
         options["preexec_fn"] = lambda: os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
-    return subprocess.Popen(words, text=True, **{"stdout": subprocess.DEVNULL} | options)
+    options.setdefault("stdout", subprocess.DEVNULL)
+    return subprocess.Popen(words, text=True, **options)
 
 
 def finish(process: subprocess.Popen[str], status: int = 0) -> str:
@@ -57,6 +58,13 @@ def family(process: subprocess.Popen[str]) -> list[psutil.Process]:
 
 def machine() -> str:
     cpuinfo = Path("/proc/cpuinfo")
-    facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in cpuinfo.read_text().splitlines())} if cpuinfo.exists() else {}
+    facts = (
+        {
+            key.strip(): value.strip()
+            for key, _, value in (line.partition(":") for line in cpuinfo.read_text().splitlines())
+        }
+        if cpuinfo.exists()
+        else {}
+    )
     name = f"{facts['model name']} (family {facts['cpu family']})" if "cpu family" in facts else platform.machine()
     return f"{name}, {psutil.cpu_count()} cores, Python {platform.python_version()}"

@@ -100,7 +100,8 @@ def workers() -> None:
             memory = sum(member.memory_full_info().pss for member in runs.family(process)) / 1e9
             process.terminate()
             runs.finish(process, 143)
-            print(f"{script}: first step after {seconds:.1f} s; {memory:.2f} GB in all (PSS); {runs.speed(folder, 1000):.0f} steps/s")
+            speed = runs.speed(folder, 1000)
+            print(f"{script}: first step after {seconds:.1f} s; {memory:.2f} GB (PSS); {speed:.0f} steps/s")
 
 
 if __name__ == "__main__":

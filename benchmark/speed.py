@@ -33,7 +33,13 @@ class Entry:
         if self.name.startswith("SB3"):
             words = [sys.executable, "-m", "benchmark.peer", *self.line.split(), "--device", device]
             words += ["--warm-up", str(self.warm_up), "--steps", str(self.steps)]
-            peer = runs.start(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, cwd=runs.ROOT, env=os.environ | self.environment)
+            peer = runs.start(
+                words,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                cwd=runs.ROOT,
+                env=os.environ | self.environment,
+            )
             return float(runs.finish(peer).split()[-1])
         line = f"{self.line} --stop-at {self.warm_up + self.steps} --log-frequency {self.warm_up} --eval-episodes 0"
         line += "" if "async" in line else f" --device {device}"
@@ -61,7 +67,10 @@ def entries(suite: Suite, game: str) -> list[Entry]:
         for name, script in (("Async Q", "adqn_async.py"), ("A3C", "a3c_async.py")):
             line = f"{script} --env-id {game}"
             one = Entry(f"{name}, 1 worker x 8, 1 core", f"{line} --num-workers 1 --num-envs 8", 800, 6000, cores=1)
-            found += [one, Entry(f"{name}, 2 workers x 8", f"{line} --num-workers 2", 1600, 12000, [*peers, one.name], cores=2)]
+            found += [
+                one,
+                Entry(f"{name}, 2 workers x 8", f"{line} --num-workers 2", 1600, 12000, [*peers, one.name], cores=2),
+            ]
         return found
     if suite == "cartpole":
         task = "--env-id CartPole-v1"
@@ -88,7 +97,12 @@ def table(contestants: list[Entry], speeds: dict[str, list[float]]) -> str:
     return "\n".join(lines)
 
 
-def main(suites: tuple[Suite, ...] = ("dqn", "actor-critic"), rounds: int = 5, game: str = "BreakoutNoFrameskip-v4", device: str = "cpu") -> None:
+def main(
+    suites: tuple[Suite, ...] = ("dqn", "actor-critic"),
+    rounds: int = 5,
+    game: str = "BreakoutNoFrameskip-v4",
+    device: str = "cpu",
+) -> None:
     """Time each suite's commands in turns, and print medians, spread and ratios."""
     if not importlib.util.find_spec("stable_baselines3"):
         sys.exit('The peer is not installed: pip install ".[benchmark]", or make setup')

@@ -18,7 +18,9 @@ import tyro
 from benchmark import runs
 
 # Frequent checkpoints, so that many kills land in a save.
-TASK = "--env-id PongNoFrameskip-v4 --preset fast --no-center-frames --num-envs 4 --max-episode-steps 50 --eval-episodes 2"
+TASK = (
+    "--env-id PongNoFrameskip-v4 --preset fast --no-center-frames --num-envs 4 --max-episode-steps 50 --eval-episodes 2"
+)
 TASK += " --total-timesteps 2000 --checkpoint-frequency 20 --log-frequency 20 --no-cuda"
 SCRIPTS = {
     "dqn_per_nstep": "--learning-starts 200 --buffer-size 600",
@@ -53,14 +55,19 @@ def attempt(words: list[str], run_dir: Path, dice: random.Random | None) -> str 
         if dice.random() < 0.3:
             time.sleep(dice.uniform(0, 5))
         else:
-            while process.poll() is None and not (metrics.exists() and metrics.stat().st_mtime > begun and any(run_dir.glob("checkpoints/*.tmp"))):
+            while process.poll() is None and not (
+                metrics.exists() and metrics.stat().st_mtime > begun and any(run_dir.glob("checkpoints/*.tmp"))
+            ):
                 time.sleep(0.002)
             time.sleep(dice.choice([0, dice.uniform(0, 1)]))
         process.send_signal(number)
     output, _ = process.communicate(timeout=300)
 
     allowed = (0, -number, 128 + number) if dice else (0,)
-    require(process.returncode in allowed and "damaged" not in output, f"exit status {process.returncode} from {words}\n{output}")
+    require(
+        process.returncode in allowed and "damaged" not in output,
+        f"exit status {process.returncode} from {words}\n{output}",
+    )
     deadline = time.monotonic() + 10
     while leftovers(process.pid):
         require(time.monotonic() < deadline, f"processes were left behind: {leftovers(process.pid)}")
@@ -78,11 +85,13 @@ def check_finished(run_dir: Path) -> None:
     logs = [line["global_step"] for line in lines if "charts/SPS" in line]
     result = json.loads((run_dir / "result.json").read_text())
     require(steps == sorted(steps) and len(set(logs)) == len(logs), f"steps go back or repeat in {run_dir}")
-    require(result["global_step"] == steps[-1] >= 2000 and len(result["eval_returns"]) == 2, f"{run_dir} is not finished")
+    require(
+        result["global_step"] == steps[-1] >= 2000 and len(result["eval_returns"]) == 2, f"{run_dir} is not finished"
+    )
 
 
 def main(kills: int = 50, scripts: tuple[str, ...] = tuple(SCRIPTS), seed: int = 0) -> None:
-    """Kill each script so many times, with SIGKILL or SIGTERM. A run that finishes meanwhile is followed by a new one."""
+    """Kill each script so many times, with SIGKILL or SIGTERM. When a run finishes, a new one begins."""
     dice = random.Random(seed)
     for script in scripts:
         tally: collections.Counter[str] = collections.Counter()

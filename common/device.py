@@ -4,8 +4,9 @@ import contextlib
 import ctypes
 import os
 import resource
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -98,7 +99,7 @@ def arithmetic(threads: int) -> Iterator[None]:
     torch.backends.cudnn.deterministic = True
     torch.backends.cudnn.allow_tf32 = False
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        # Left alone, glibc hands an update's freed activations back to the system, and faults them in again for the next.
+        # Left alone, glibc returns an update's activations to the system, and faults them in again for the next.
         mallopt(M_MMAP_THRESHOLD, 2**25)
         mallopt(M_TRIM_THRESHOLD, 2**28)
     # The optimizer's averages for a dead unit decay into denormal numbers, on which many CPUs are very slow.
@@ -109,11 +110,31 @@ def arithmetic(threads: int) -> Iterator[None]:
         torch.set_flush_denormal(False)
 
 
-class Dense(nn.Linear):
-    """nn.Linear, for a wide layer and a small batch.
+def autocast(precision: str, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    return torch.autocast(device.type, torch.bfloat16) if precision == "bfloat16" else contextlib.nullcontext()
 
-    MKL shares a product's rows among threads. With the weights on the left, each thread reads only its own part of them.
+
+def clip_gradients(weights: Iterable[Tensor], max_norm: float) -> Tensor:
+    """torch's clip_grad_norm_. On a CPU, where reading the norm is free, this one scales only when it has to."""
+    weights = list(weights)
+    grads = [weight.grad for weight in weights if weight.grad is not None]
+    if not grads[0].is_cpu:
+        return nn.utils.clip_grad_norm_(weights, max_norm)
+    flat = [grad.as_strided([grad.numel()], [1]) for grad in grads]  # in memory's order, whatever the layout
+    norm = torch.stack([part @ part for part in flat]).sum().sqrt()
+    if norm > max_norm:
+        torch._foreach_mul_(grads, max_norm / norm.item())
+    return norm
+
+
+class Dense(nn.Linear):
+    """nn.Linear, quicker for a large layer on several CPU threads.
+
+    MKL shares a product's rows among threads. With the weights on the left, each reads only its own part of them.
     """
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.addmm(self.bias.unsqueeze(1), self.weight, x.T.contiguous()).T
+        if not x.is_cpu or torch.get_num_threads() == 1 or self.weight.numel() < 2**18:
+            return super().forward(x)
+        columns = x.T.contiguous() if x.requires_grad else x.T  # the copy gives the backward pass the same benefit
+        return torch.addmm(self.bias.unsqueeze(1), self.weight, columns).T.contiguous()

@@ -38,7 +38,7 @@ def launch(
 
 
 def evaluate_run(given: AnyFlags, make_network: Callable[[AnyFlags, Task], Any], cpu_only: bool) -> None:
-    """Evaluate a run's final weights or, if it is unfinished, its newest checkpoint. The run's own files stay as they are."""
+    """Evaluate a run's final weights or, if it is unfinished, its newest checkpoint. No file of the run changes."""
     cls, path = type(given), Path(given.run_dir or "").expanduser()
     config = folder.read_config(path, folder.script_path(given).stem) if given.run_dir else None
     if not config:

@@ -74,7 +74,8 @@ class Layout:
         self.images = [part for part in parts if part.is_image]
         self.vectors = [part for part in parts if not part.is_image]
         self.states = [count for part in self.vectors for count in part.states]
-        self.image_shape, self.image_dtype, self.brightest = (0, 0, 0), np.dtype(np.uint8), 1.0
+        self.image_shape, self.brightest = (0, 0, 0), 1.0
+        self.image_dtype: np.dtype[Any] = np.dtype(np.uint8)
         if len(self.images) > 1:
             raise Refused(f"cannot train on more than one image, as in {space}; join them in a wrapper")
         if sum(self.states) > MOST_STATES:

@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import selectors
 import signal
 import threading
 import time
@@ -12,6 +13,8 @@ from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from types import FrameType
 from typing import Any
+
+import psutil
 
 from common.errors import Failed
 
@@ -65,6 +68,12 @@ class Child:
         with contextlib.suppress(ConnectionError):  # the next `receive` says why
             self.pipe.send(message)
 
+    def can_send(self, seconds: float) -> bool:
+        """Wait until a short message would not block."""
+        with selectors.PollSelector() as selector:
+            selector.register(self.pipe, selectors.EVENT_WRITE)
+            return bool(selector.select(seconds))
+
     def receive(self) -> Any:
         try:
             message = self.pipe.recv()
@@ -76,6 +85,14 @@ class Child:
         if isinstance(message, Failed):
             raise Failed(f"{self.process.name} failed: {message}")
         return message
+
+    def kill(self) -> None:
+        """End the child now, with whatever it has started."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for process in psutil.Process(self.process.pid).children(recursive=True) if self.process.is_alive() else []:
+                process.kill()
+        self.process.kill()
+        self.process.join()
 
 
 def end(children: Sequence[Child]) -> None:

@@ -73,14 +73,12 @@ class Run:
         result = folder.read_json(self.path / "result.json")
         finished = result and (result["global_step"] >= self.last_step or result["target_reached"])
         if result and finished and all((self.path / name).exists() for name in outputs):
-            print(
-                f"The run in {self.path} is finished, at step {result['global_step']:,}; --eval-only evaluates it again."
-            )
+            print(f"The run in {self.path} is finished, at step {result['global_step']:,}; --eval-only evaluates it.")
             self.folder.release()
             raise SystemExit(0)
 
         self.step = 0  # agent steps, summed over environments
-        self.metrics: dict[str, Tensor | float] = {}  # the latest; read back from the device only when they are logged
+        self.metrics: dict[str, Tensor | float] = {}  # the latest; read from the device when they are logged
         self.target_reached = False
         self.seconds_before = 0.0
         self.clock_started: float | None = None

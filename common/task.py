@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from torch import Tensor
 
 from common import atari, gym_envs
@@ -114,7 +115,7 @@ def atari_task(args: Flags, options: dict[str, Any]) -> Task:
     if (args.max_episode_steps or 1) > longest:
         raise Refused(f"--max-episode-steps can be at most {longest}: an Atari game lasts {atari.MAX_FRAMES} frames")
     args.max_episode_steps = args.max_episode_steps or longest
-    layout = Layout(gym.spaces.Box(0, 255, (210, 160, 3), "uint8"), args.frame_size, bool(args.grayscale))
+    layout = Layout(gym.spaces.Box(0, 255, (210, 160, 3), np.uint8), args.frame_size, bool(args.grayscale))
     return Task(args, layout, atari.count_actions(options), args.max_episode_steps, options)
 
 

@@ -1,91 +1,109 @@
 """Copies of the metrics in wandb and TensorBoard. Trouble with wandb never costs the training."""
 
-import contextlib
 import os
 import secrets
-from collections.abc import Iterator
+import shlex
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from common import folder
+from common import folder, processes
+from common.errors import Failed
 from common.flags import Flags
 
+LOAD_SECONDS = 120
 CONNECT_SECONDS = 15
 UPLOAD_SECONDS = 60
-UPLOAD_SECONDS_WHEN_STOPPED = 5  # Slurm kills a job 30 seconds after it asks it to stop
+UPLOAD_SECONDS_WHEN_STOPPED = 8  # Slurm kills a job 30 seconds after it asks it to stop
+
+
+def run_client(pipe: Connection, options: dict[str, Any], config: dict[str, Any], offline: bool) -> None:
+    """wandb's client, in a process of its own. Some of its calls wait for ever on a silent network."""
+    import wandb
+
+    pipe.send("loaded")
+    settings = wandb.Settings(console="off", quiet=True)
+    try:
+        if offline or wandb.setup().settings.mode != "online":
+            run = wandb.init(**options, settings=settings, mode="offline" if offline else None)
+        elif wandb.login(verify=False, prompt=False):
+            run = wandb.init(**options, settings=settings, resume="allow")
+        else:
+            raise Failed("you are not logged in")
+        run.config.update(config, allow_val_change=True)
+        run.define_metric("*", step_metric="global_step")
+    except wandb.Error as error:
+        raise Failed(str(error)) from None
+    pipe.send("connected")
+
+    while isinstance(row := pipe.recv(), dict):
+        run.log(row | {"video": wandb.Video(row["video"], format="webm")} if "video" in row else row)
+    status = row
+    if status > 128:
+        run.mark_preempting()  # with a status other than 0, this makes a sweep queue the run again
+    run.finish(exit_code=status)
+    pipe.send("finished")
 
 
 class Wandb:
     """One wandb run for the whole life of a run folder."""
 
-    def __init__(self, args: Flags, run_dir: Path, config: dict[str, Any], logged_through: int) -> None:
+    def __init__(self, args: Flags, run_dir: Path, config: dict[str, Any], dropped_through: int) -> None:
         # wandb cannot take rows back. After a kill it has some from beyond the checkpoint, and must not get them twice.
         path = run_dir / "wandb.json"
-        record = folder.read_json(path) or {"id": os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6), "through": -1}
-        self.skip_through = record["through"] = max(record["through"], logged_through if path.exists() else -1)
+        if record := folder.read_json(path):
+            record["sent_through"] = max(record["sent_through"], dropped_through)
+        else:
+            record = {"id": os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6), "sent_through": -1}
         folder.write_json(path, record)
+        self.sent_through = record["sent_through"]
+        self.upload_later = f"upload it later with: wandb sync {shlex.quote(str(run_dir))}/wandb/*run-*"
 
-        self.run: Any = None
-        with self.harmless():
-            self.run = self.connect(args, run_dir, record["id"])
-            self.run.config.update(config, allow_val_change=True)
-            self.run.define_metric("*", step_metric="global_step")
-
-    def connect(self, args: Flags, run_dir: Path, run_id: str) -> Any:
-        import wandb
-
-        settings = wandb.Settings(
-            init_timeout=CONNECT_SECONDS, finish_timeout=UPLOAD_SECONDS, console="off", quiet=True
-        )
-        options: dict[str, Any] = {
-            "id": run_id,
-            "dir": run_dir,
-            "name": run_dir.name,
-            "group": args.exp_name,
-            "settings": settings,
-        }
+        options = {"id": record["id"], "dir": run_dir, "name": run_dir.name, "group": args.exp_name}
         if "WANDB_SWEEP_ID" not in os.environ:  # an agent names the project itself
             options |= {"project": args.wandb_project_name, "entity": args.wandb_entity}
-        if wandb.setup().settings.mode == "online":
-            try:
-                if wandb.login(timeout=0, verify=False, prompt=False):
-                    return wandb.init(resume="allow", **options)
-                cause = "you are not logged in"
-            except Exception as error:
-                cause = str(error).splitlines()[0]
-            print(
-                f"wandb is offline for this run ({cause}); upload it later with: wandb sync {run_dir}/wandb/offline-*"
-            )
-            options["mode"] = "offline"
-        return wandb.init(**options)
+        self.client: processes.Child | None = None
+        for offline in (False, True):
+            self.client = processes.Child("wandb", run_client, options, config, offline)
+            trouble = self.answer(LOAD_SECONDS) or self.answer(CONNECT_SECONDS)
+            if not trouble:
+                break
+            outcome = "the run goes on without it" if offline else f"logging offline; {self.upload_later}"
+            print(f"{trouble}; {outcome}", flush=True)
 
-    @contextlib.contextmanager
-    def harmless(self) -> Iterator[None]:
+    def answer(self, seconds: float) -> str | None:
+        """Wait for the client's next word. If it has none, end it and say why."""
+        assert self.client
         try:
-            yield
-        except Exception as error:
-            print(f"wandb failed ({error}); the run goes on without it, and its own files stay complete")
-            self.run = None
+            if not self.client.pipe.poll(seconds):
+                raise Failed(f"wandb gave no answer in {seconds} s")
+            self.client.receive()
+        except Failed as error:
+            self.client.kill()
+            self.client = None
+            return str(error)
+        return None
 
     def write(self, row: dict[str, Any]) -> None:
-        if self.run and (row["global_step"] > self.skip_through or "eval/return_mean" in row):
-            with self.harmless():
-                self.run.log(row)
+        if row["global_step"] > self.sent_through or "eval/return_mean" in row:
+            self.send(row)
 
     def write_video(self, path: Path, step: int) -> None:
-        if self.run:
-            import wandb
+        self.send({"global_step": step, "video": str(path)})
 
-            with self.harmless():
-                self.run.log({"global_step": step, "video": wandb.Video(str(path), format="webm")})
+    def send(self, message: dict[str, Any] | int) -> None:
+        if not self.client:
+            return
+        if self.client.can_send(CONNECT_SECONDS):
+            self.client.send(message)
+        else:
+            print(f"{self.answer(0)}; the run goes on without it", flush=True)
 
     def close(self, status: int) -> None:
-        if self.run:
-            with self.harmless():
-                if status > 128:
-                    self.run.mark_preempting()  # with a status other than 0, this makes a sweep queue the run again
-                    self.run._settings.finish_timeout = UPLOAD_SECONDS_WHEN_STOPPED
-                self.run.finish(exit_code=status)
+        self.send(status)
+        if self.client and (trouble := self.answer(UPLOAD_SECONDS_WHEN_STOPPED if status > 128 else UPLOAD_SECONDS)):
+            print(f"{trouble}; {self.upload_later}")
+        processes.end([self.client] if self.client else [])
 
 
 class TensorBoard:

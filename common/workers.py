@@ -122,7 +122,7 @@ class Workers:
             processes.end(self.children)
 
     def start(self, work: Callable[..., None], shared: tuple[Any, ...]) -> None:
-        """One for each core at a time: as quick as all at once, and a worker that is loading torch cannot be told to stop."""
+        """One for each core at a time. All at once is no quicker, and a worker cannot leave while it loads torch."""
         run, total = self.run, self.run.args.num_envs
         for index in range(self.count if run.step < run.last_step and not run.target_reached else 0):
             self.listen(until_busy=run.cores - 1)

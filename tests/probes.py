@@ -64,7 +64,7 @@ class Doubling(Probe):
 
 
 class Cutoff(Probe):
-    """State 0 leads to state 1 and is truncated there. State 1 pays 1 and ends. So V(0) = gamma, by bootstrapping alone."""
+    """State 0 leads to state 1 and is cut there. State 1 pays 1 and ends. So V(0) = gamma, by bootstrapping alone."""
 
     observation_space = spaces.Discrete(2)
 
@@ -165,7 +165,10 @@ SPACES = {
     "board": spaces.Box(0, 1, (7, 7, 10), bool),
     "depth": spaces.Box(0, 4000, (20, 20, 1), np.uint16),
     "stacked": spaces.Box(0, 255, (2, 36, 36, 3), np.int64),
-    "both": spaces.Dict(screen=spaces.Box(0, 255, (36, 36, 3), np.uint8), state=spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 1, (2,))])),
+    "both": spaces.Dict(
+        screen=spaces.Box(0, 255, (36, 36, 3), np.uint8),
+        state=spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 1, (2,))]),
+    ),
 }
 REFUSED = {
     "text": spaces.Text(5),

@@ -4,10 +4,10 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from helpers import A2C, DQN, column, each, make_envs, read, task_for, train
 
 from common import atari, envs
 from common.evaluate import evaluate
-from helpers import A2C, DQN, column, each, make_envs, read, task_for, train
 
 NOOP, FIRE = torch.tensor([0]), torch.tensor([1])
 NO_NOOPS = """--env-kwargs '{"noop_max": 0, "use_fire_reset": false}'"""
@@ -61,7 +61,9 @@ def test_a_policy_that_never_fires_is_cut_at_the_frame_cap(tmp_path):
     assert 108_000 - 34 <= agent.steps * 4 <= 108_000
 
 
-@pytest.mark.parametrize(("env_id", "sticky"), [("PongNoFrameskip-v4", False), ("ALE/Pong-v5", True), ("PongDeterministic-v4", False)])
+@pytest.mark.parametrize(
+    ("env_id", "sticky"), [("PongNoFrameskip-v4", False), ("ALE/Pong-v5", True), ("PongDeterministic-v4", False)]
+)
 def test_a_step_is_four_frames_and_stickiness_follows_the_id(env_id, sticky):
     """F4."""
     ends = []
@@ -74,10 +76,18 @@ def test_a_step_is_four_frames_and_stickiness_follows_the_id(env_id, sticky):
     assert torch.equal(*ends) != sticky
 
 
-@pytest.mark.parametrize(("flags", "options"), [("", {}), ("--no-grayscale --frame-size 64 --frame-skip 3", {"grayscale_obs": False, "screen_size": 64, "frame_skip": 3})])
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        ("", {}),
+        ("--no-grayscale --frame-size 64 --frame-skip 3", {"grayscale_obs": False, "screen_size": 64, "frame_skip": 3}),
+    ],
+)
 def test_pixels_and_rewards_equal_gymnasiums(flags, options):
     """F5, through a truncation: its last observation is the true one."""
-    ours = make_envs(f"--env-id SpaceInvadersNoFrameskip-v4 --no-clip-rewards --max-episode-steps 200 {NO_NOOPS} {flags}")
+    ours = make_envs(
+        f"--env-id SpaceInvadersNoFrameskip-v4 --no-clip-rewards --max-episode-steps 200 {NO_NOOPS} {flags}"
+    )
     theirs = gym.wrappers.AtariPreprocessing(gym.make("SpaceInvadersNoFrameskip-v4"), noop_max=0, **options)
     theirs = gym.wrappers.FrameStackObservation(theirs, 4, padding_type="zero")
     assert np.array_equal(ours.reset().obs.image.squeeze(), theirs.reset(seed=0)[0])

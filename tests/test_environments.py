@@ -11,18 +11,43 @@ from pathlib import Path
 import cv2
 import gymnasium as gym
 import numpy as np
+import probes
 import pytest
 import torch
+from helpers import (
+    A2C,
+    A3C,
+    ADQN,
+    DQN,
+    ROOT,
+    alive,
+    column,
+    command,
+    each,
+    load,
+    make_envs,
+    read,
+    run,
+    same,
+    started,
+    task_for,
+    train,
+    wait_for_step,
+    wait_until,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
-import probes
 from common.envs import as_obs
 from common.observations import Inputs, Layout
-from helpers import A2C, A3C, ADQN, DQN, ROOT, alive, column, command, each, load, make_envs, read, run, same, started, task_for, train, wait_for_step, wait_until
 
 DOOM = "--env-id VizdoomBasic-v1 --frame-skip 4 --frame-size 42"
-OPTIONS = {DQN: "--keep-positive 0.5 --temperature 0.1 --huber-delta inf", A2C: "--noisy --norm-rewards", ADQN: "--lstm", A3C: "--lstm"}
+OPTIONS = {
+    DQN: "--keep-positive 0.5 --temperature 0.1 --huber-delta inf",
+    A2C: "--noisy --norm-rewards",
+    ADQN: "--lstm",
+    A3C: "--lstm",
+}
 
 
 def observing(space):
@@ -88,11 +113,15 @@ def test_every_space_is_stored_compactly_and_trains(space, image, vector):
     st.integers(16, 60),
     st.sampled_from([1, 3, 4]),
     st.booleans(),
-    st.sampled_from([("uint8", 255), ("float32", 1), ("float64", 255), ("float16", 1), ("int16", 1000), ("int64", 9), ("bool", 1)]),
+    st.sampled_from(
+        [("uint8", 255), ("float32", 1), ("float64", 255), ("float16", 1), ("int16", 1000), ("int64", 9), ("bool", 1)]
+    ),
 )
 def test_any_image_reaches_the_network_upright_and_from_0_to_1(height, width, channels, channels_first, kind):
     dtype, top = kind
-    space = gym.spaces.Box(0, top, (channels, height, width) if channels_first else (height, width, channels), dtype, seed=0)
+    space = gym.spaces.Box(
+        0, top, (channels, height, width) if channels_first else (height, width, channels), dtype, seed=0
+    )
     picture = space.sample()
     pixels, _ = seen(space, picture)
     expected = (picture if channels_first else picture.transpose(2, 0, 1)).astype(float) / top
@@ -103,7 +132,9 @@ def test_any_image_reaches_the_network_upright_and_from_0_to_1(height, width, ch
 def test_resizing_and_grey_match_opencv():
     picture = probes.SPACES["colour"].sample()
     pixels, _ = seen(probes.SPACES["colour"], picture, size=42, grayscale=True)
-    assert np.allclose(pixels[0] * 255, cv2.resize(cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY), (42, 42), interpolation=cv2.INTER_AREA))
+    assert np.allclose(
+        pixels[0] * 255, cv2.resize(cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY), (42, 42), interpolation=cv2.INTER_AREA)
+    )
 
 
 def test_discrete_states_are_one_hot_beside_quantities():
@@ -117,7 +148,11 @@ def test_skipping_sums_rewards_and_stacking_pads_with_blanks():
     games.reset()
     first, second = games.step(torch.tensor([0])), games.step(torch.tensor([0]))
     assert (first.reward, second.reward, second.games) == (7, 8, [(0, 15, 2)])
-    assert [now.ravel().tolist() for now in (first.obs.vector, second.last_obs.vector, second.obs.vector)] == [[0, 0, 3], [0, 3, 4], [0, 0, 0]]
+    assert [now.ravel().tolist() for now in (first.obs.vector, second.last_obs.vector, second.obs.vector)] == [
+        [0, 0, 3],
+        [0, 3, 4],
+        [0, 0, 0],
+    ]
 
 
 def test_max_episode_steps_can_lengthen_a_tasks_own_limit():
@@ -128,8 +163,8 @@ def test_max_episode_steps_can_lengthen_a_tasks_own_limit():
 
 @pytest.mark.parametrize("training", [True, False])
 def test_a_run_of_negative_rewards_ends_a_training_episode(training):
-    flags = """--env-id probes:Constant-v0 --env-kwargs '{"reward": -0.5}' --negative-reward-limit 3 --negative-reward-penalty 10"""
-    games = make_envs(flags, training=training)
+    task = """--env-id probes:Constant-v0 --env-kwargs '{"reward": -0.5}'"""
+    games = make_envs(f"{task} --negative-reward-limit 3 --negative-reward-penalty 10", training=training)
     games.reset()
     steps = [games.step(torch.tensor([0])) for _ in range(6)]
     assert [now.reward for now in steps] == [-0.5, -0.5, -10.5 if training else -0.5] * 2
@@ -167,7 +202,11 @@ def test_a_vizdoom_timeout_is_a_truncation_with_a_true_screen():
     assert now.last_obs.vector.item() == 50  # the ammunition
 
 
-@pytest.mark.parametrize(("script", "number"), [(A2C, signal.SIGINT), (A2C, signal.SIGKILL), (A3C, signal.SIGKILL)], ids=["int", "kill", "kill-async"])
+@pytest.mark.parametrize(
+    ("script", "number"),
+    [(A2C, signal.SIGINT), (A2C, signal.SIGKILL), (A3C, signal.SIGKILL)],
+    ids=["int", "kill", "kill-async"],
+)
 def test_vizdoom_leaves_nothing_behind(script, number):
     with started(command(script, f"{DOOM} --num-envs 2 --total-timesteps 1e6 --log-frequency 20")) as process:
         wait_for_step("run", 40)

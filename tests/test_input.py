@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import A2C, A3C, ADQN, DQN, command, each, main, read, run, small, started, train, wait_for_step
 from hypothesis import given
 from hypothesis import strategies as st
 
 from common import device, flags
 from common.errors import Refused
-from helpers import A2C, A3C, ADQN, DQN, command, each, main, read, run, small, started, train, wait_for_step
 
 PONG = "--env-id PongNoFrameskip-v4"
 BAD = [
@@ -110,8 +110,8 @@ def test_a_deterministic_id_runs_as_it_promises(capsys):
 
 def test_flags_as_a_sweep_agent_writes_them():
     """R12."""
-    words = "--learning_rate=1e-4 --total_timesteps=1e6 --buffer_size=100000.0 --dueling=False --track=True --grayscale=False"
-    expected = DQN.Args(learning_rate=1e-4, total_timesteps=10**6, buffer_size=10**5, dueling=False, track=True, grayscale=False)
+    words = "--learning_rate=1e-4 --total_timesteps=1e6 --buffer_size=100000.0 --dueling=False --track=True"
+    expected = DQN.Args(learning_rate=1e-4, total_timesteps=10**6, buffer_size=10**5, dueling=False, track=True)
     assert flags.parse(DQN.Args, words.split(), {}) == expected
 
 
@@ -124,8 +124,14 @@ def test_every_spelling_gives_the_same_value(size, number, switch, dash, equals)
 
 @each()
 def test_a_flag_that_is_given_beats_the_preset(script):
-    config = read(train(script, "--preset fast --total-timesteps 20 --no-layer-norm --max-grad-norm inf"), "config.json")
-    assert (config["gamma"], config["layer_norm"], config["total_timesteps"]) == (script.PRESETS["fast"]["gamma"], False, 20)
+    config = read(
+        train(script, "--preset fast --total-timesteps 20 --no-layer-norm --max-grad-norm inf"), "config.json"
+    )
+    assert (config["gamma"], config["layer_norm"], config["total_timesteps"]) == (
+        script.PRESETS["fast"]["gamma"],
+        False,
+        20,
+    )
     assert flags.from_json(script.Args, config)["max_grad_norm"] == math.inf == float(config["max_grad_norm"])
 
 

@@ -4,9 +4,9 @@ from statistics import fmean
 
 import pytest
 import torch
+from helpers import A2C, A3C, ADQN, DQN, column, each, read, train, trained
 
 from common.observations import Obs
-from helpers import A2C, A3C, ADQN, DQN, column, each, read, train, trained
 
 QUICK = {
     DQN: "--learning-rate 3e-3 --anneal-lr --total-timesteps 5000 --target-network-frequency 40 --end-e 0.3",
@@ -49,7 +49,9 @@ def test_asynchronous_q_learns_the_optimal_q_values():
     assert values == pytest.approx([0.2, 0.9, 1, 0], abs=0.03)
 
 
-@pytest.mark.parametrize(("script", "extra"), [(A2C, ""), (A2C, "--noisy --ent-coef 0"), (A3C, "")], ids=["a2c", "noisy", "a3c"])
+@pytest.mark.parametrize(
+    ("script", "extra"), [(A2C, ""), (A2C, "--noisy --ent-coef 0"), (A3C, "")], ids=["a2c", "noisy", "a3c"]
+)
 def test_actor_critics_learn_the_optimal_policy_and_its_values(script, extra):
     values, folder = learn(script, f"--env-id probes:Chain-v0 --eval-episodes 10 --eval-greedy {extra}", states=2)
     assert values == pytest.approx([0.9, 1], abs=0.05)
@@ -63,28 +65,32 @@ def test_a_negative_reward_scale_minimises_a_cost():
 
 
 def test_scaled_rewards_are_learnt_whatever_their_size():
-    (value,), _ = learn(A2C, """--env-id probes:Constant-v0 --env-kwargs '{"reward": 1e4, "length": 2}' --norm-rewards --gae-lambda 0""")
-    assert value == pytest.approx((1 / 0.55) / 0.45, rel=0.1)  # the discounted returns are 1 and 1.9: a deviation of 0.45
+    (value,), _ = learn(
+        A2C, """--env-id probes:Constant-v0 --env-kwargs '{"reward": 1e4, "length": 2}' --norm-rewards --gae-lambda 0"""
+    )
+    assert value == pytest.approx((1 / 0.55) / 0.45, rel=0.1)  # returns are 1 and 1.9
 
 
 @each(ADQN, A3C)
 @pytest.mark.parametrize("lstm", [True, False])
 def test_only_an_lstm_solves_a_task_that_needs_memory(script, lstm):
     greedy = "--eval-greedy" if script is A3C else "--eval-epsilon 0"
-    flags = f"--env-id probes:Recall-v0 --lstm={lstm} --optimizer-eps 1e-6 --learning-rate 2e-3 --eval-episodes 200 {greedy}"
+    flags = f"--env-id probes:Recall-v0 --lstm={lstm} --eval-episodes 200 {greedy}"
+    flags += " --optimizer-eps 1e-6 --learning-rate 2e-3"
     score = fmean(read(learn(script, flags)[1])["eval_returns"])
     assert score == 1 if lstm else abs(score) < 0.25
 
 
 CARTPOLE = {
-    DQN: "--preset fast --total-timesteps 40000 --hidden-size 64 --num-envs 16 --buffer-size 40000 --learning-starts 1000 --target-network-frequency 500",
-    A2C: "--preset fast --total-timesteps 60000 --hidden-size 64 --num-envs 16",
-    ADQN: "--preset fast --total-timesteps 80000 --hidden-size 64 --num-envs 16 --learning-rate 2e-3 --target-network-frequency 500",
-    A3C: "--preset fast --total-timesteps 60000 --hidden-size 64 --num-envs 16 --learning-rate 1e-3",
+    DQN: "--total-timesteps 40000 --buffer-size 40000 --learning-starts 1000 --target-network-frequency 500",
+    A2C: "--total-timesteps 60000",
+    ADQN: "--total-timesteps 80000 --learning-rate 2e-3 --target-network-frequency 500",
+    A3C: "--total-timesteps 60000 --learning-rate 1e-3",
 }
 
 
 @each()
 def test_cartpole_is_learnt(script):
     """Random play scores about 22."""
-    assert fmean(read(train(script, f"{CARTPOLE[script]} --eval-episodes 10"))["eval_returns"]) > 195
+    flags = f"--preset fast --hidden-size 64 --num-envs 16 --eval-episodes 10 {CARTPOLE[script]}"
+    assert fmean(read(train(script, flags))["eval_returns"]) > 195

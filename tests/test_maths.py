@@ -5,15 +5,15 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import A2C, A3C, ADQN, DQN, SCRIPTS, column, each, task_for, train
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 from torch import nn, tensor
 
-from common.device import Dense
+from common.device import Dense, arithmetic
 from common.envs import Envs, TimeStep, seeds
 from common.observations import Obs
-from helpers import A2C, A3C, ADQN, DQN, SCRIPTS, column, each, task_for, train
 
 CPU = torch.device("cpu")
 
@@ -99,7 +99,14 @@ def test_with_everything_off_it_is_plain_dqn():
     args, network, target, replay = dqn_parts(f"{off} --env-id BreakoutNoFrameskip-v4 --hidden-size 512")
 
     def plain(ours):
-        layers = [nn.Conv2d(4, 32, 8, 4), nn.ReLU(), nn.Conv2d(32, 64, 4, 2), nn.ReLU(), nn.Conv2d(64, 64, 3), nn.ReLU()]
+        layers = [
+            nn.Conv2d(4, 32, 8, 4),
+            nn.ReLU(),
+            nn.Conv2d(32, 64, 4, 2),
+            nn.ReLU(),
+            nn.Conv2d(64, 64, 3),
+            nn.ReLU(),
+        ]
         twin = nn.Sequential(*layers, nn.Flatten(), nn.Linear(3136, 512), nn.ReLU(), nn.Linear(512, 4))
         twin.load_state_dict(dict(zip(twin.state_dict(), ours.state_dict().values(), strict=True)))
         return twin
@@ -172,7 +179,9 @@ def test_rmsprop_has_eps_inside_the_root(script):
 @each(A2C, A3C)
 def test_the_actor_critic_loss(script):
     logits = tensor([[[0.25, 0.75], [0.5, 0.5]]]).log()
-    steps = rollout(script, rewards=torch.zeros(1, 2), logits=logits, values=tensor([[1.0, 4.0]]), actions=tensor([[1, 0]]))
+    steps = rollout(
+        script, rewards=torch.zeros(1, 2), logits=logits, values=tensor([[1.0, 4.0]]), actions=tensor([[1, 0]])
+    )
     entropy = (stats.entropy([0.25, 0.75]) + math.log(2)) / 2
     loss, metrics = script.actor_critic_loss(script.Args(), steps, tensor([[3.0, 1.0]]))
     assert loss == pytest.approx(-(3 * math.log(0.75) + math.log(0.5)) / 2 + 0.25 * 5 - 0.01 * entropy)
@@ -197,7 +206,10 @@ def test_extreme_logits_stay_finite(script, norm_adv):
 @each()
 def test_the_learning_rate_falls_and_never_turns_negative(script):
     """M11, with a total that is no multiple of a rollout."""
-    rates = column(train(script, "--anneal-lr --total-timesteps 203 --log-frequency 20 --learning-rate 1e-3"), "charts/learning_rate")
+    rates = column(
+        train(script, "--anneal-lr --total-timesteps 203 --log-frequency 20 --learning-rate 1e-3"),
+        "charts/learning_rate",
+    )
     assert rates == sorted(rates, reverse=True)
     assert 0 <= rates[-1] < 1e-4 < rates[0]
     assert script.linear(0, 1e-3, -50, 203) == 0
@@ -218,10 +230,12 @@ def test_noise_is_held_until_it_is_resampled():
 
 
 def test_noise_changes_between_rollouts_and_not_within_one(monkeypatch):
-    seen, forward = [], A2C.ActorCritic.forward
-    monkeypatch.setattr(A2C.ActorCritic, "forward", lambda net, obs: seen.append(net.actor.noise[0].item()) or forward(net, obs))
+    seen, forward = [], A2C.ActorCritic.heads
+    monkeypatch.setattr(
+        A2C.ActorCritic, "heads", lambda net, obs: seen.append(net.actor.noise[0].item()) or forward(net, obs)
+    )
     train(A2C, "--noisy --total-timesteps 60")
-    assert [len(set(seen[i : i + 6])) for i in (0, 6, 12)] == [1, 1, 1]  # five steps and the bootstrap
+    assert [len(set(seen[i : i + 7])) for i in (0, 7, 14)] == [1, 1, 1]  # five steps, the update, the bootstrap
     assert len(set(seen)) == 3
 
 
@@ -238,20 +252,24 @@ def test_rewards_are_scaled_by_all_returns_so_far():
 
 
 def test_dense_is_linear():
-    layer, x = Dense(7, 5), torch.randn(3, 7)
-    assert torch.allclose(layer(x), F.linear(x, layer.weight, layer.bias), atol=1e-6)
+    layer, x = Dense(1024, 512), torch.randn(32, 1024)
+    with arithmetic(threads=2):
+        assert torch.allclose(layer(x), F.linear(x, layer.weight, layer.bias), atol=1e-5)
+    torch.set_num_threads(1)
 
 
 def test_final_epsilons_follow_the_paper():
     drawn = ADQN.final_epsilons(ADQN.Args(num_envs=10_000))
-    assert [(drawn == epsilon).float().mean() for epsilon in (0.1, 0.01, 0.5)] == pytest.approx([0.4, 0.3, 0.3], abs=0.02)
+    assert [(drawn == epsilon).float().mean() for epsilon in (0.1, 0.01, 0.5)] == pytest.approx(
+        [0.4, 0.3, 0.3], abs=0.02
+    )
     assert ADQN.final_epsilons(ADQN.Args(num_envs=2, end_e=0.25)).tolist() == [0.25, 0.25]
 
 
 def test_bfloat16_changes_the_arithmetic_and_little_else():
     _, network, _, replay = dqn_parts("")
     lower, obs = copy.deepcopy(network), replay.sample(1.0, CPU).obs
-    lower.trunk.bfloat16 = True
+    lower.trunk.precision = "bfloat16"
     assert lower(obs).dtype == torch.float32
     assert 0 < (lower(obs) - network(obs)).abs().max() < 0.02
 

@@ -8,7 +8,6 @@ import zipfile
 from pathlib import Path
 
 import pytest
-
 from helpers import A3C, DQN, ROOT, each, read, run, small
 
 PIP = [sys.executable, "-m", "pip", "--quiet"]
@@ -19,7 +18,13 @@ OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
 def test_a_script_imports_no_other_and_common_imports_none(script):
     for path in (Path(script.__file__), *(ROOT / "common").glob("*.py")):
         for node in ast.walk(ast.parse(path.read_text())):
-            names = [node.module] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names] if isinstance(node, ast.Import) else []
+            names = (
+                [node.module]
+                if isinstance(node, ast.ImportFrom)
+                else [a.name for a in node.names]
+                if isinstance(node, ast.Import)
+                else []
+            )
             assert not any((ROOT / f"{name}.py").exists() or name.startswith("benchmark") for name in names)
 
 
@@ -31,7 +36,11 @@ def test_the_installed_command_trains_and_writes_a_copy_that_trains(monkeypatch,
         (package,) = Path().glob("atari_baselines-*.whl")
         assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(package).namelist()} == {"atari_baselines"}
     else:
-        for words in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "all"]):
+        for words in (
+            ["init"],
+            ["add", "."],
+            ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "all"],
+        ):
             assert run(["git", *words], cwd="source").returncode == 0
         package = f"git+{Path('source').resolve().as_uri()}"
     assert run([*PIP, "install", *OFFLINE, "--target", "site", package]).returncode == 0

@@ -3,6 +3,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from helpers import DQN, checkpoints, load, same, task_for, train
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
@@ -11,7 +12,6 @@ from common.checkpoint import Checkpoints
 from common.envs import Envs, Game, TimeStep, seeds
 from common.observations import Obs
 from dqn_per_nstep import Priorities, Replay
-from helpers import DQN, checkpoints, load, same, task_for, train
 
 CPU = torch.device("cpu")
 
@@ -73,7 +73,10 @@ def test_sums_do_not_drift_and_no_empty_slot_is_drawn():
     assert priorities.sums.sum().item() == pytest.approx(6001e-6, rel=1e-12)
 
 
-@given(st.lists(st.sampled_from([0, 0, 1e-12, 0.1, 3, 1e12]), min_size=1, max_size=40).filter(any), st.sampled_from([0, 1 - 2**-53]))
+@given(
+    st.lists(st.sampled_from([0, 0, 1e-12, 0.1, 3, 1e12]), min_size=1, max_size=40).filter(any),
+    st.sampled_from([0, 1 - 2**-53]),
+)
 def test_the_most_extreme_draws_find_a_transition(monkeypatch, values, draw):
     monkeypatch.setattr(torch, "rand", lambda count, **options: torch.full((count,), draw, **options))
     priorities = Priorities(len(values), CPU)
@@ -102,7 +105,9 @@ class World:
 
     def push(self, stack=None):
         frame = self.random.integers(1, 256, (1, 2, 2, 1), np.uint8)
-        return np.concatenate([np.zeros((self.args.frame_stack - 1, 2, 2, 1), np.uint8) if stack is None else stack[1:], frame])
+        return np.concatenate(
+            [np.zeros((self.args.frame_stack - 1, 2, 2, 1), np.uint8) if stack is None else stack[1:], frame]
+        )
 
     def obs(self, stacks):
         images = torch.from_numpy(np.stack(stacks))

@@ -9,9 +9,31 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import (
+    A2C,
+    A3C,
+    ADQN,
+    DQN,
+    ROOT,
+    alive,
+    checkpoints,
+    column,
+    command,
+    each,
+    load,
+    main,
+    read,
+    rows,
+    run,
+    same,
+    small,
+    started,
+    train,
+    wait_for_step,
+    wait_until,
+)
 
 from common.run import Run
-from helpers import A2C, A3C, ADQN, DQN, ROOT, alive, checkpoints, column, command, each, load, main, read, rows, run, same, small, started, train, wait_for_step, wait_until
 
 LONG = "--total-timesteps 1e7 --log-frequency 100"
 HANG = """--env-id probes:Faulty-v0 --env-kwargs '{"fault": "hang"}' --checkpoint-frequency 100"""
@@ -45,7 +67,9 @@ def test_the_learner_is_restored_exactly(monkeypatch, script):
     assert read(folder)["global_step"] == 600
     assert rows(folder)[: len(lines)] == lines
     assert column(folder, "charts/learning_rate") == sorted(column(folder, "charts/learning_rate"), reverse=True)
-    assert read(folder)["train_return_last100"] == pytest.approx(torch.tensor(column(folder, "charts/episodic_return")).mean())
+    assert read(folder)["train_return_last100"] == pytest.approx(
+        torch.tensor(column(folder, "charts/episodic_return")).mean()
+    )
     assert_no_stretch_repeats(folder)
 
 
@@ -132,7 +156,10 @@ def test_a_kill_in_the_middle_of_a_save_leaves_the_checkpoint_before():
     folder = train(DQN, "--checkpoint-frequency 100 --stop-at 200 --hidden-size 256")
     draft = folder / "checkpoints" / "step-000000000300.pt.tmp"
     os.mkfifo(draft)
-    with started(command(DQN, "--checkpoint-frequency 100 --hidden-size 256 --log-frequency 20")) as process, draft.open("rb") as pipe:
+    with (
+        started(command(DQN, "--checkpoint-frequency 100 --hidden-size 256 --log-frequency 20")) as process,
+        draft.open("rb") as pipe,
+    ):
         half = pipe.read(4096)
         process.kill()
     draft.unlink()
@@ -164,7 +191,9 @@ def flip_a_byte(path):
 
 
 @pytest.mark.parametrize("pattern", ["step-*", "frames-*"])
-@pytest.mark.parametrize("damage", [flip_a_byte, lambda path: os.truncate(path, path.stat().st_size - 2), lambda path: os.truncate(path, 0)])
+@pytest.mark.parametrize(
+    "damage", [flip_a_byte, lambda path: os.truncate(path, path.stat().st_size - 2), lambda path: os.truncate(path, 0)]
+)
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(capsys, pattern, damage):
     flags = "--checkpoint-frequency 100 --log-frequency 20 --hidden-size 256"
     folder = train(DQN, f"{flags} --stop-at 300")

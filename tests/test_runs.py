@@ -10,9 +10,27 @@ import cv2
 import numpy as np
 import pytest
 import torch
+from helpers import (
+    A2C,
+    A3C,
+    ADQN,
+    DQN,
+    checkpoints,
+    column,
+    command,
+    each,
+    load,
+    main,
+    make_envs,
+    read,
+    rows,
+    run,
+    same,
+    small,
+    train,
+)
 
 from common import envs, flags
-from helpers import A2C, A3C, ADQN, DQN, checkpoints, column, command, each, load, main, make_envs, read, rows, run, same, small, train
 
 BREAKOUT = "--env-id BreakoutNoFrameskip-v4 --network tiny"
 
@@ -23,7 +41,12 @@ def test_the_run_folder(capsys, script):
     config, result = read(folder, "config.json"), read(folder)
     assert config.keys() == flags.traits(script.Args).keys() | {"script", "format_version", "versions", "git_commit"}
     assert config["versions"]["torch"] == torch.__version__
-    assert [result[key] for key in ("script", "env_id", "seed", "global_step")] == [script.__name__, "CartPole-v1", 7, 600]
+    assert [result[key] for key in ("script", "env_id", "seed", "global_step")] == [
+        script.__name__,
+        "CartPole-v1",
+        7,
+        600,
+    ]
     assert result["train_return_last100"] == fmean(column(folder, "charts/episodic_return"))
     assert column(folder, "charts/episodic_return") == column(folder, "charts/episodic_length")
     assert result["protocol"]["max_episode_steps"] == 500
@@ -33,7 +56,10 @@ def test_the_run_folder(capsys, script):
         assert column(folder, key) == sorted(column(folder, key))
 
     scores, output = result["eval_returns"], capsys.readouterr().out
-    assert f"mean {fmean(scores):.2f}, std {pstdev(scores):.2f}, min {min(scores):g}, max {max(scores):g} over 3 games" in output
+    assert (
+        f"mean {fmean(scores):.2f}, std {pstdev(scores):.2f}, min {min(scores):g}, max {max(scores):g} over 3 games"
+        in output
+    )
     assert "stack 1, skip 1, rewards not clipped" in output
     assert "\r" not in output
 
@@ -61,7 +87,11 @@ def test_evaluating_and_saving_do_not_change_training(script):
 
 def test_eight_runs_at_once_get_eight_folders():
     """R5."""
-    words = [sys.executable, A2C.__file__, *"--env-id CartPole-v1 --total-timesteps 80 --eval-episodes 0".split()]
+    words = [
+        sys.executable,
+        A2C.__file__,
+        *["--env-id", "CartPole-v1", "--total-timesteps", "80", "--eval-episodes", "0"],
+    ]
     with ThreadPoolExecutor(8) as pool:
         assert [done.returncode for done in pool.map(run, [words] * 8)] == [0] * 8
     assert len(list(Path("runs").glob("*/result.json"))) == 8
@@ -77,7 +107,7 @@ def test_folders_named_in_the_same_second_differ(monkeypatch):
 
 @pytest.mark.parametrize(("train_frequency", "num_envs"), [(4, 1), (4, 4), (4, 6), (3, 2), (1, 5)])
 def test_the_number_of_environments_never_changes_the_replay_ratio(train_frequency, num_envs):
-    folder = train(DQN, f"--learning-starts 60 --total-timesteps 180 --train-frequency {train_frequency} --num-envs {num_envs}")
+    folder = train(DQN, f"--learning-starts 60 --stop-at 180 --train-frequency {train_frequency} --num-envs {num_envs}")
     assert load(checkpoints(folder)[-1])["optimizer"]["state"][0]["step"] == 120 / train_frequency
 
 
@@ -100,7 +130,9 @@ def test_dqn_schedules():
 @each()
 def test_a_loss_that_turns_nan_stops_the_run_and_spares_its_checkpoints(capsys, script):
     """R11."""
-    huge = """--env-id probes:Faulty-v0 --env-kwargs '{"fault": "huge"}' --checkpoint-frequency 100 --keep-checkpoints 1"""
+    huge = (
+        """--env-id probes:Faulty-v0 --env-kwargs '{"fault": "huge"}' --checkpoint-frequency 100 --keep-checkpoints 1"""
+    )
     assert main(script, small(script, huge)) == 1
     assert "training diverged" in capsys.readouterr().err
     (kept,) = map(load, checkpoints("run"))
@@ -128,7 +160,9 @@ def test_target_return_waits_for_a_full_window(script):
 
 
 def test_a_cost_reaches_its_target_from_above():
-    flags = f"""--env-id probes:Scripted-v0 --env-kwargs '{{"scores": {[10] * 30 + [0]}}}' --num-envs 1 --reward-scale -1"""
+    flags = (
+        f"""--env-id probes:Scripted-v0 --env-kwargs '{{"scores": {[10] * 30 + [0]}}}' --num-envs 1 --reward-scale -1"""
+    )
     assert read(train(DQN, f"{flags} --target-return 5"))["global_step"] == 40
 
 
@@ -148,8 +182,12 @@ def test_evaluation_of_an_endless_task_ends(monkeypatch):
 @each()
 def test_eval_only_repeats_the_evaluation_and_changes_nothing(script):
     lstm = "--lstm" if script in (ADQN, A3C) else ""
-    folder = train(script, f"{BREAKOUT} --preset fast --total-timesteps 100 --max-episode-steps 60 --eval-episodes 3 {lstm}")
-    (folder / "config.json").write_text((folder / "config.json").read_text().replace('"device": null', '"device": "cuda:3"'))
+    folder = train(
+        script, f"{BREAKOUT} --preset fast --total-timesteps 100 --max-episode-steps 60 --eval-episodes 3 {lstm}"
+    )
+    (folder / "config.json").write_text(
+        (folder / "config.json").read_text().replace('"device": null', '"device": "cuda:3"')
+    )
     before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
     assert main(script, ["--eval-only", "--run-dir", "run"]) == 0
     (report,) = folder.glob("eval-*.json")
@@ -163,7 +201,11 @@ def test_eval_only_takes_the_newest_checkpoint_of_an_unfinished_run():
         path.unlink()
     assert main(A2C, ["--eval-only", "--run-dir", "run", "--eval-greedy"]) == 0
     report = read(folder, next(folder.glob("eval-*.json")).name)
-    assert (report["global_step"], len(report["eval_returns"]), report["protocol"]["eval_policy"]) == (400, 30, "greedy")
+    assert (report["global_step"], len(report["eval_returns"]), report["protocol"]["eval_policy"]) == (
+        400,
+        30,
+        "greedy",
+    )
     assert main(DQN, ["--eval-only", "--run-dir", "run"]) == 2
 
 
@@ -181,7 +223,9 @@ def test_load_model_starts_a_new_run_from_saved_weights(capsys, script):
     state = load(checkpoints(folder)[-1])
     assert all(torch.allclose(weights, saved[name]) for name, weights in state["network"].items())
     if script in (DQN, ADQN):
-        assert same(state["target"]["actions.weight" if script is DQN else "network.actions.weight"], saved["actions.weight"])
+        assert same(
+            state["target"]["actions.weight" if script is DQN else "network.actions.weight"], saved["actions.weight"]
+        )
     assert main(script, small(script, "--load-model first --hidden-size 16 --run-dir other")) == 2
     assert "size mismatch" in capsys.readouterr().err
 
@@ -208,7 +252,9 @@ def test_the_video_shows_the_game_that_the_agent_plays():
     for actions in torch.randint(4, (500, 2), generator=torch.Generator().manual_seed(0)):
         now = games.step(actions)
         ended += now.first[0]
-        assert np.array_equal(cv2.resize(games.backend.render(), (84, 84), interpolation=cv2.INTER_AREA), now.obs.image[0, -1])
+        assert np.array_equal(
+            cv2.resize(games.backend.render(), (84, 84), interpolation=cv2.INTER_AREA), now.obs.image[0, -1]
+        )
     assert ended
 
 

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import pytest
 import yaml
+from helpers import A2C, DQN, ROOT, checkpoints, column, command, each, read, rows, run, started, train, wait_for_step
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto import wandb_internal_pb2
 from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 
 from common import flags
-from helpers import A2C, DQN, ROOT, checkpoints, column, command, each, read, rows, run, started, train, wait_for_step
 
 
 @pytest.fixture(autouse=True)
@@ -65,19 +65,29 @@ def test_a_sweep_file_runs_as_an_agent_would_run_it(monkeypatch, script):
     sweep = yaml.safe_load((ROOT / "benchmark" / "sweeps" / f"{script.__name__}.yaml").read_text())
     assert sweep.keys() == {"program", "method", "metric", "parameters"}
     for end in (0, -1):  # every value at both ends of its range is taken
-        values = {name: spec.get("values", [spec.get("min", spec.get("value")), spec.get("max", spec.get("value"))])[end] for name, spec in sweep["parameters"].items()}
+        values = {
+            name: spec.get("values", [spec.get("min", spec.get("value")), spec.get("max", spec.get("value"))])[end]
+            for name, spec in sweep["parameters"].items()
+        }
         assigned = {name: {"value": value} for name, value in values.items()}
         flags.check(flags.parse(script.Args, create_sweep_command_args({"args": assigned})["args"], {}))
 
     assigned |= {"total_timesteps": {"value": 2e2}, "max_episode_steps": {"value": 10}, "eval_episodes": {"value": 1}}
     Path("assigned.yaml").write_text(yaml.safe_dump(assigned | {"wandb_version": 1}))
-    for name, value in {"SWEEP_ID": "sweep1", "RUN_ID": "run1", "PROJECT": "theirs", "SWEEP_PARAM_PATH": "assigned.yaml"}.items():
+    for name, value in {
+        "SWEEP_ID": "sweep1",
+        "RUN_ID": "run1",
+        "PROJECT": "theirs",
+        "SWEEP_PARAM_PATH": "assigned.yaml",
+    }.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
     words = [sys.executable, ROOT / sweep["program"], *create_sweep_command_args({"args": assigned})["args"]]
     done = run(words)
     assert done.returncode == 0, done.stderr
 
-    assert {(record.run_id, record.project, record.sweep_id) for record in records("runs/run1", "run")} == {("run1", "theirs", "sweep1")}
+    assert {(record.run_id, record.project, record.sweep_id) for record in records("runs/run1", "run")} == {
+        ("run1", "theirs", "sweep1")
+    }
     assert history("runs/run1") == rows("runs/run1")
     assert history("runs/run1")[-1][sweep["metric"]["name"]] == read("runs/run1")["eval_returns"][0]
     assert wandb_config("runs/run1").items() >= read("runs/run1", "config.json").items()
@@ -123,7 +133,7 @@ def test_tracking_never_costs_the_training(monkeypatch, trouble):
         with started(command(A2C, "--track")) as process:
             output, _ = process.communicate(timeout=90)
     assert process.returncode == 0
-    assert "wandb is offline for this run" in output
+    assert "logging offline" in output
     assert history("run") == rows("run")
 
 

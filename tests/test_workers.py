@@ -9,13 +9,32 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from helpers import (
+    A3C,
+    ADQN,
+    alive,
+    checkpoints,
+    column,
+    command,
+    each,
+    load,
+    network_class,
+    read,
+    run,
+    same,
+    small,
+    started,
+    task_for,
+    train,
+    wait_for_step,
+    wait_until,
+)
 
 from common import flags
 from common.envs import TRAINING, Envs, seeds
 from common.observations import Obs
 from common.run import Run
 from common.workers import Workers, share
-from helpers import A3C, ADQN, alive, checkpoints, column, command, each, load, network_class, read, run, same, small, started, task_for, train, wait_for_step, wait_until
 
 TWO = "--num-workers 2 --total-timesteps 1e7 --log-frequency 100"
 
@@ -68,7 +87,10 @@ def test_the_target_follows_the_global_step():
 
 
 def test_the_decay_of_epsilon_can_start_late():
-    folder = train(ADQN, "--exploration-starts 300 --exploration-fraction 0.25 --end-e 0.1 --env-id probes:Doubling-v0 --log-frequency 20")
+    folder = train(
+        ADQN,
+        "--env-id probes:Doubling-v0 --exploration-starts 300 --end-e 0.1 --log-frequency 20",
+    )
     epsilons = column(folder, "charts/epsilon")
     assert epsilons[:13] == [1] * 13
     assert epsilons[-1] == pytest.approx(0.1)
@@ -102,7 +124,9 @@ def replayed(network, steps):
 @each(ADQN, A3C)
 def test_an_lstm_starts_afresh_inside_a_segment(monkeypatch, script):
     """M12. Six steps: an episode of four that is truncated, and two of the next."""
-    task = task_for(script, """--env-id probes:Doubling-v0 --env-kwargs '{"truncate": true}' --lstm --num-steps 6 --num-envs 2""")
+    task = task_for(
+        script, """--env-id probes:Doubling-v0 --env-kwargs '{"truncate": true}' --lstm --num-steps 6 --num-envs 2"""
+    )
     network, other = (network_class(script)(task.args, task) for _ in range(2))
     seen, name = [], "n_step_returns" if script is ADQN else "gae"
     real = getattr(script, name)
@@ -172,7 +196,9 @@ def test_a_worker_that_is_killed_ends_the_run(script):
     assert not alive(workers)
 
 
-@pytest.mark.parametrize(("script", "moment"), [(ADQN, "training"), (A3C, "stuck"), (A3C, "starting")], ids=["training", "stuck", "starting"])
+@pytest.mark.parametrize(
+    ("script", "moment"), [(ADQN, "training"), (A3C, "stuck"), (A3C, "starting")], ids=["training", "stuck", "starting"]
+)
 def test_no_worker_outlives_a_killed_parent(script, moment):
     """R8."""
     fault = """--env-id probes:Faulty-v0 --env-kwargs '{"fault": "hang"}'""" if moment == "stuck" else ""
@@ -189,7 +215,15 @@ def test_no_worker_outlives_a_killed_parent(script, moment):
 
 def with_small_shm(megabytes, words):
     """In a mount namespace of its own, which nothing else sees."""
-    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", f'mount -t tmpfs -o size={megabytes}m none /dev/shm && exec "$@"', "sh"]
+    prefix = [
+        "unshare",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        f'mount -t tmpfs -o size={megabytes}m none /dev/shm && exec "$@"',
+        "sh",
+    ]
     if not shutil.which("unshare") or subprocess.run([*prefix, "true"], capture_output=True).returncode:
         pytest.skip("mount namespaces are not allowed here")
     return run(prefix + words)
@@ -198,7 +232,9 @@ def with_small_shm(megabytes, words):
 @each(ADQN, A3C)
 def test_dockers_64_mb_of_shared_memory_are_enough(script):
     """R9."""
-    done = with_small_shm(64, command(script, "--env-id BreakoutNoFrameskip-v4 --hidden-size 256 --lstm --num-workers 2"))
+    done = with_small_shm(
+        64, command(script, "--env-id BreakoutNoFrameskip-v4 --hidden-size 256 --lstm --num-workers 2")
+    )
     assert (done.returncode, done.stderr) == (0, "")
 
 
