@@ -125,12 +125,14 @@ class Trunk(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def see(self, obs: Obs) -> Tensor:
+        """The features of the image and of the vector, side by side."""
         with autocast(self.precision, self.join.weight.device):
             features = [self.image(self.inputs.image(obs)).flatten(1)] if self.image else []
             features += [self.vector(self.inputs.vector(obs))] if self.vector else []
         return torch.cat(features, dim=1)
 
     def mix(self, features: Tensor) -> Tensor:
+        """The last hidden layer, (N, width)."""
         with autocast(self.precision, self.join.weight.device):
             hidden = self.join(features)
         return F.relu(self.norm(hidden.float()))
@@ -245,9 +247,10 @@ class RMSProp(torch.optim.Optimizer):
             weight.addcdiv_(weight.grad, (square + group["eps"]).sqrt_(), value=-group["lr"])
 
 
-def linear(start: float, end: float, elapsed: float, duration: float) -> float:
-    """`start` until `elapsed` is 0, `end` once it is `duration`, and a straight line between."""
-    return start if elapsed <= 0 else end if elapsed >= duration else start + (end - start) * elapsed / duration
+def learning_rate(args: Args, step: int) -> float:
+    """Constant or, when annealed, falling linearly to 0 over the last part of the run."""
+    left = max(0.0, 1 - step / args.total_timesteps)
+    return args.learning_rate * (min(1.0, left / args.anneal_fraction) if args.anneal_lr else 1.0)
 
 
 def sample(logits: Tensor) -> Tensor:
@@ -305,12 +308,11 @@ def train(args: Args) -> None:
         scaler = RewardScaler(args)
         run.start(network, optimizer=optimizer, scaler=scaler)
 
-        total = args.total_timesteps
         noisy_layers = [layer for layer in network.modules() if isinstance(layer, NoisyDense)]
         envs = run.make_envs()
         now = envs.reset()
         while run.running():
-            lr = linear(0.0, args.learning_rate, total - run.step, args.anneal_fraction * total * args.anneal_lr)
+            lr = learning_rate(args, run.step)
             optimizer.param_groups[0]["lr"] = lr
             for layer in noisy_layers:
                 layer.resample()

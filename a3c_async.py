@@ -121,12 +121,14 @@ class Trunk(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def see(self, obs: Obs) -> Tensor:
+        """The features of the image and of the vector, side by side."""
         with autocast(self.precision, self.join.weight.device):
             features = [self.image(self.inputs.image(obs)).flatten(1)] if self.image else []
             features += [self.vector(self.inputs.vector(obs))] if self.vector else []
         return torch.cat(features, dim=1)
 
     def mix(self, features: Tensor) -> Tensor:
+        """The last hidden layer, (N, width)."""
         with autocast(self.precision, self.join.weight.device):
             hidden = self.join(features)
         return F.relu(self.norm(hidden.float()))
@@ -208,9 +210,10 @@ class SharedRMSProp(nn.Module):
             weight.addcdiv_(own.grad, (square + self.eps).sqrt_(), value=-lr)
 
 
-def linear(start: float, end: float, elapsed: float, duration: float) -> float:
-    """`start` until `elapsed` is 0, `end` once it is `duration`, and a straight line between."""
-    return start if elapsed <= 0 else end if elapsed >= duration else start + (end - start) * elapsed / duration
+def learning_rate(args: Args, step: int) -> float:
+    """Constant or, when annealed, falling linearly to 0 over the last part of the run."""
+    left = max(0.0, 1 - step / args.total_timesteps)
+    return args.learning_rate * (min(1.0, left / args.anneal_fraction) if args.anneal_lr else 1.0)
 
 
 def forget(memory: Tensor, first: Tensor) -> Tensor:
@@ -267,11 +270,10 @@ def copy_weights(source: nn.Module, destination: nn.Module) -> None:
 
 def work(args: Args, worker: Worker, shared: ActorCritic, optimizer: SharedRMSProp) -> None:
     """What each worker does, in its own process."""
-    total = args.total_timesteps
     local = copy.deepcopy(shared)
     now, memory = worker.envs.reset(), local.core.blank()
     while worker.running():
-        lr = linear(0.0, args.learning_rate, total - worker.step, args.anneal_fraction * total * args.anneal_lr)
+        lr = learning_rate(args, worker.step)
         copy_weights(shared, local)
         memory = memory.detach()  # backpropagation stops at the start of the segment
 

@@ -128,12 +128,14 @@ class Trunk(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def see(self, obs: Obs) -> Tensor:
+        """The features of the image and of the vector, side by side."""
         with autocast(self.precision, self.join.weight.device):
             features = [self.image(self.inputs.image(obs)).flatten(1)] if self.image else []
             features += [self.vector(self.inputs.vector(obs))] if self.vector else []
         return torch.cat(features, dim=1)
 
     def mix(self, features: Tensor) -> Tensor:
+        """The last hidden layer, (N, width)."""
         with autocast(self.precision, self.join.weight.device):
             hidden = self.join(features)
         return F.relu(self.norm(hidden.float()))
@@ -229,7 +231,15 @@ class SharedRMSProp(nn.Module):
 
 def linear(start: float, end: float, elapsed: float, duration: float) -> float:
     """`start` until `elapsed` is 0, `end` once it is `duration`, and a straight line between."""
-    return start if elapsed <= 0 else end if elapsed >= duration else start + (end - start) * elapsed / duration
+    if elapsed <= 0:
+        return start
+    return end if elapsed >= duration else start + (end - start) * elapsed / duration
+
+
+def learning_rate(args: Args, step: int) -> float:
+    """Constant or, when annealed, falling linearly to 0 over the last part of the run."""
+    left = max(0.0, 1 - step / args.total_timesteps)
+    return args.learning_rate * (min(1.0, left / args.anneal_fraction) if args.anneal_lr else 1.0)
 
 
 def forget(memory: Tensor, first: Tensor) -> Tensor:
@@ -267,14 +277,14 @@ def copy_weights(source: nn.Module, destination: nn.Module) -> None:
 
 def work(args: Args, worker: Worker, shared: QNetwork, target: Target, optimizer: SharedRMSProp) -> None:
     """What each worker does, in its own process."""
-    total = args.total_timesteps
+    fall_steps = args.exploration_fraction * args.total_timesteps
     end_e = final_epsilons(args)[worker.env_ids]
     local = copy.deepcopy(shared)
     now = worker.envs.reset()
     memory = target_memory = local.core.blank()
     while worker.running():
-        lr = linear(0.0, args.learning_rate, total - worker.step, args.anneal_fraction * total * args.anneal_lr)
-        fallen = linear(0.0, 1.0, worker.step - args.exploration_starts, args.exploration_fraction * total)
+        lr = learning_rate(args, worker.step)
+        fallen = linear(0.0, 1.0, worker.step - args.exploration_starts, fall_steps)
         epsilon = args.start_e + fallen * (end_e - args.start_e)
         copy_weights(shared, local)
         memory = memory.detach()  # backpropagation stops at the start of the segment

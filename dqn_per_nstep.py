@@ -165,12 +165,14 @@ class Trunk(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def see(self, obs: Obs) -> Tensor:
+        """The features of the image and of the vector, side by side."""
         with autocast(self.precision, self.join.weight.device):
             features = [self.image(self.inputs.image(obs)).flatten(1)] if self.image else []
             features += [self.vector(self.inputs.vector(obs))] if self.vector else []
         return torch.cat(features, dim=1)
 
     def mix(self, features: Tensor) -> Tensor:
+        """The last hidden layer, (N, width)."""
         with autocast(self.precision, self.join.weight.device):
             hidden = self.join(features)
         return F.relu(self.norm(hidden.float()))
@@ -231,16 +233,18 @@ class Priorities:
 
     def sample(self, count: int) -> Tensor:
         """One slot from each of `count` equal shares of the total."""
-        shares = torch.arange(count, device=self.sums.device) + torch.rand(
-            count, dtype=torch.float64, device=self.sums.device
-        )
+        short = 1 - 1e-12  # aiming just short of a total, a search cannot be rounded past it, on to an empty slot
         ends = self.sums.cumsum(dim=0)
-        # Each search aims just short of its last running sum, so rounding cannot carry it on to an empty slot.
-        mass = shares * (ends[-1] * (1 - 1e-12) / count)
+        shares = torch.arange(count, device=ends.device) + ends.new_empty(count).uniform_()
+        mass = shares / count * (ends[-1] * short)
         rows = torch.searchsorted(ends, mass, right=True)
+
         row_ends = self.rows.index_select(0, rows).cumsum(dim=1)
-        rest = (mass - ends[rows] + self.sums[rows]).clamp(min=0).unsqueeze(1).minimum(row_ends[:, -1:] * (1 - 1e-12))
-        return rows * self.width + torch.searchsorted(row_ends, rest, right=True).squeeze(1)
+        rest = (mass - ends[rows] + self.sums[rows]).clamp(min=0).minimum(row_ends[:, -1] * short)
+        return rows * self.width + torch.searchsorted(row_ends, rest.unsqueeze(1), right=True).squeeze(1)
+
+
+Waiting = tuple[list[int], int, float]  # the stack, action and reward of a step whose return is not yet known
 
 
 class Transition(NamedTuple):
@@ -280,14 +284,13 @@ class Replay:
         self.links = torch.zeros(self.size, 2 * self.stack + 1, dtype=torch.int32, device=self.device)
         self.payoffs = torch.zeros(self.size, 2, device=self.device)
         self.priorities = Priorities(self.size, self.device)  # 0 where a slot has no transition
+        self.tables = self.links, self.payoffs, self.priorities.slots
         self.top_priority = torch.ones((), dtype=torch.float64, device=self.device)
 
         self.count = self.steps = 0  # frames and steps so far
         self.pinned: set[int] = set()  # slots that a kept transition needs for another lap
         self.stacks: list[list[int]] = [[] for _ in range(args.num_envs)]  # what each environment shows
-        self.windows: list[list[tuple[list[int], int, float]]] = [
-            [] for _ in range(args.num_envs)
-        ]  # stack, action, reward
+        self.windows: list[list[Waiting]] = [[] for _ in range(args.num_envs)]
 
     def start(self, now: TimeStep) -> None:
         """Every environment has a new game. After a resume, the games that were in progress end as truncations."""
@@ -299,10 +302,8 @@ class Replay:
     def add(self, actions: Tensor, now: TimeStep) -> None:
         """Store one step of every environment."""
         terminated, first = now.terminated.tolist(), now.first.tolist()
-        for window, stack, action, reward in zip(
-            self.windows, self.stacks, actions.tolist(), now.reward.tolist(), strict=True
-        ):
-            window.append((stack, action, reward))
+        for env, (action, reward) in enumerate(zip(actions.tolist(), now.reward.tolist(), strict=True)):
+            self.windows[env].append((self.stacks[env], action, reward))
         self.steps += len(actions)
 
         # Nothing is bootstrapped from the frame after a game is over, so that one is not stored.
@@ -317,6 +318,7 @@ class Replay:
         self.store(transitions)
 
     def begin(self, obs: Obs, envs: list[int]) -> None:
+        """Store the whole first stack of these environments' new games."""
         for env in envs:
             self.stacks[env] = self.append(Obs(*(part[env] for part in obs)))
 
@@ -390,14 +392,12 @@ class Replay:
 
     def state_dict(self) -> dict[str, Any]:
         """All but the frames, which a checkpoint saves piece by piece."""
-        tables = [
-            table[: self.count].to("cpu", copy=True) for table in (self.links, self.payoffs, self.priorities.slots)
-        ]
+        tables = [table[: self.count].to("cpu", copy=True) for table in self.tables]
         host = {name: getattr(self, name) for name in ("count", "steps", "pinned", "stacks", "windows")}
         return {"tables": tables, "top_priority": self.top_priority, "host": host}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for table, saved in zip((self.links, self.payoffs, self.priorities.slots), state["tables"], strict=True):
+        for table, saved in zip(self.tables, state["tables"], strict=True):
             table[: len(saved)] = saved
         self.priorities.sums.copy_(self.priorities.rows.sum(dim=1))
         self.top_priority.copy_(state["top_priority"])
@@ -408,11 +408,12 @@ class Replay:
         slots = self.priorities.slots.nonzero().squeeze(1)
         links, payoffs = self.links[slots].cpu().numpy(), self.payoffs[slots].cpu().numpy()
         images, vectors = (ring[: self.count].cpu().numpy() for ring in self.frames)
-        transitions = {"obs": links[:, : self.stack], "next_obs": links[:, self.stack : -1], "actions": links[:, -1]}
         return {
             "images": images,
             "vectors": vectors,
-            **transitions,
+            "obs": links[:, : self.stack],
+            "next_obs": links[:, self.stack : -1],
+            "actions": links[:, -1],
             "returns": payoffs[:, 0],
             "discounts": payoffs[:, 1],
         }
@@ -420,7 +421,15 @@ class Replay:
 
 def linear(start: float, end: float, elapsed: float, duration: float) -> float:
     """`start` until `elapsed` is 0, `end` once it is `duration`, and a straight line between."""
-    return start if elapsed <= 0 else end if elapsed >= duration else start + (end - start) * elapsed / duration
+    if elapsed <= 0:
+        return start
+    return end if elapsed >= duration else start + (end - start) * elapsed / duration
+
+
+def learning_rate(args: Args, step: int) -> float:
+    """Constant or, when annealed, falling linearly to 0 over the last part of the run."""
+    left = max(0.0, 1 - step / args.total_timesteps)
+    return args.learning_rate * (min(1.0, left / args.anneal_fraction) if args.anneal_lr else 1.0)
 
 
 def bootstrap_target(returns: Tensor, discounts: Tensor, q_select: Tensor, q_value: Tensor) -> Tensor:
@@ -467,9 +476,7 @@ def train(args: Args) -> None:
         total = args.total_timesteps
         warm_up = max(args.learning_starts, args.n_step * args.num_envs)  # the first returns take n steps to complete
         if run.last_step <= warm_up:
-            run.logger.say(
-                f"This run ends within its {warm_up:,} steps of warm-up (--learning-starts), so it learns nothing"
-            )
+            run.logger.say(f"The run ends within the {warm_up:,} steps of --learning-starts, so it learns nothing")
 
         envs = run.make_envs()
         now = envs.reset()
@@ -477,7 +484,7 @@ def train(args: Args) -> None:
         while run.running():
             epsilon = linear(args.start_e, args.end_e, run.step - warm_up, args.exploration_fraction * total)
             beta = linear(args.prioritized_replay_beta, 1.0, run.step, total)
-            lr = linear(0.0, args.learning_rate, total - run.step, args.anneal_fraction * total * args.anneal_lr)
+            lr = learning_rate(args, run.step)
             optimizer.param_groups[0]["lr"] = lr
             run.metrics.update({"charts/epsilon": epsilon, "charts/beta": beta, "charts/learning_rate": lr})
 
@@ -485,8 +492,8 @@ def train(args: Args) -> None:
             now = envs.step(actions)
             replay.add(actions, now)
 
-            for step in range(run.step + 1, run.step + args.num_envs + 1) if replay.steps > warm_up else []:
-                if step % args.train_frequency == 0:
+            for step in range(run.step + 1, run.step + args.num_envs + 1):
+                if step % args.train_frequency == 0 and replay.steps > warm_up:
                     batch = replay.sample(beta, run.device)
                     td_errors, metrics = update(args, network, target, optimizer, batch)
                     replay.reprioritize(batch.slots, td_errors)

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from common import checkpoint, device, flags, folder
 from common.errors import Failed, Refused
 from common.evaluate import evaluate
@@ -55,8 +53,6 @@ def evaluate_run(given: AnyFlags, make_network: Callable[[AnyFlags, Task], Any],
     if args.track or args.tensorboard:
         raise Refused("--eval-only writes to the run's folder alone; drop --track and --tensorboard")
     task = check_input(args)
-    if args.center_frames:
-        task.mean_frame = torch.zeros(task.layout.image_shape)  # the true one comes with the weights
     network = make_network(args, task).to(device.pick_device(args, cpu_only))
 
     if result := folder.read_json(path / "result.json"):

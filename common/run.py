@@ -34,6 +34,8 @@ def check_input(args: flags.Flags) -> Task:
     flags.check(args)
     task = find_task(args)
     args.center_frames &= bool(task.layout.images)  # presets ask for it whatever the task
+    if args.center_frames:
+        task.mean_frame = torch.zeros(task.layout.image_shape)  # a new run measures it; saved weights bring their own
     if args.render:
         video.open_display()
     return task
@@ -90,7 +92,7 @@ class Run:
         self.stack.callback(self.folder.release)
         self.stop = self.stack.enter_context(StopRequest())
         self.stack.enter_context(device.arithmetic(self.cores))
-        if self.args.center_frames:
+        if self.args.center_frames and not self.checkpoints.newest_first():
             self.task.mean_frame = envs.mean_frame(self.task)
         envs.seed_everything(self.args.seed)
         return self

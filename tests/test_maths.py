@@ -212,7 +212,7 @@ def test_the_learning_rate_falls_and_never_turns_negative(script):
     )
     assert rates == sorted(rates, reverse=True)
     assert 0 <= rates[-1] < 1e-4 < rates[0]
-    assert script.linear(0, 1e-3, -50, 203) == 0
+    assert script.learning_rate(script.Args(anneal_lr=True, total_timesteps=203), 250) == 0
 
 
 def test_noise_is_held_until_it_is_resampled():
@@ -275,7 +275,19 @@ def test_bfloat16_changes_the_arithmetic_and_little_else():
 
 
 @pytest.mark.parametrize(
-    "name", ["Trunk", "linear", "sample", "gae", "actor_critic_loss", "Core", "SharedRMSProp", "forget", "copy_weights"]
+    "name",
+    [
+        "Trunk",
+        "linear",
+        "learning_rate",
+        "sample",
+        "gae",
+        "actor_critic_loss",
+        "Core",
+        "SharedRMSProp",
+        "forget",
+        "copy_weights",
+    ],
 )
 def test_the_pieces_that_scripts_repeat_are_equal(name):
     copies = [inspect.getsource(getattr(script, name)) for script in SCRIPTS if hasattr(script, name)]

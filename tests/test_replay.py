@@ -78,7 +78,7 @@ def test_sums_do_not_drift_and_no_empty_slot_is_drawn():
     st.sampled_from([0, 1 - 2**-53]),
 )
 def test_the_most_extreme_draws_find_a_transition(monkeypatch, values, draw):
-    monkeypatch.setattr(torch, "rand", lambda count, **options: torch.full((count,), draw, **options))
+    monkeypatch.setattr(torch.Tensor, "uniform_", lambda tensor: tensor.fill_(draw))
     priorities = Priorities(len(values), CPU)
     priorities.set(torch.arange(len(values)), torch.tensor(values, dtype=torch.float64))
     assert (priorities.slots[priorities.sample(8)] > 0).all()
