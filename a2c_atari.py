@@ -29,7 +29,7 @@ from torch import Tensor, nn
 from common.device import Dense, autocast, clip_gradients
 from common.envs import TimeStep
 from common.evaluate import Policy
-from common.flags import FREE, BelowOne, Flags, Fraction, Limit, Positive, Presets, Share, Size, Weight
+from common.flags import FREE, BelowOne, Few, Flags, Fraction, Limit, Positive, Presets, Share, Size, Weight
 from common.launch import launch
 from common.observations import Obs
 from common.run import Run
@@ -38,13 +38,13 @@ from common.task import Task
 
 @dataclass
 class Args(Flags):
-    num_envs: Size = 16
+    num_envs: Few = 16
     """environments that act at once"""
     num_steps: Size = 5
     """steps of each environment in a rollout"""
     network: Literal["nature", "small", "tiny"] = "nature"
     """the convolutions: those of Mnih et al. 2015, of Mnih et al. 2016, or a thin, quick set"""
-    hidden_size: Size = 512
+    hidden_size: Few = 512
     """units in the last hidden layer"""
     layer_norm: bool = False
     """normalise the last hidden layer"""

@@ -27,7 +27,7 @@ from torch import Tensor, nn
 from common.device import Dense, autocast, clip_gradients
 from common.envs import TimeStep
 from common.evaluate import Policy
-from common.flags import FREE, BelowOne, Count, Flags, Fraction, Limit, Positive, Presets, Share, Size
+from common.flags import FREE, BelowOne, Count, Few, Flags, Fraction, Limit, Positive, Presets, Share, Size
 from common.launch import launch
 from common.observations import Obs
 from common.run import Run
@@ -37,15 +37,15 @@ from common.workers import Worker, Workers, share
 
 @dataclass
 class Args(Flags):
-    num_workers: Size = 16
+    num_workers: Few = 16
     """processes that learn at once, each on one thread"""
-    num_envs: Size = 16
+    num_envs: Few = 16
     """environments in all, split among the workers"""
     num_steps: Size = 5
     """steps of each environment for each update"""
     network: Literal["nature", "small", "tiny"] = "small"
     """the convolutions: those of Mnih et al. 2015, of Mnih et al. 2016, or a thin, quick set"""
-    hidden_size: Size = 256
+    hidden_size: Few = 256
     """units in the last hidden layer"""
     layer_norm: bool = False
     """normalise the last hidden layer"""

@@ -34,7 +34,21 @@ from common.device import Dense, autocast, clip_gradients, place_buffer
 from common.envs import TimeStep
 from common.errors import Refused
 from common.evaluate import Policy
-from common.flags import FREE, BelowOne, Count, Flags, Fraction, Limit, Positive, Presets, Range, Share, Size, Weight
+from common.flags import (
+    FREE,
+    BelowOne,
+    Count,
+    Few,
+    Flags,
+    Fraction,
+    Limit,
+    Positive,
+    Presets,
+    Range,
+    Share,
+    Size,
+    Weight,
+)
 from common.folder import write_arrays
 from common.launch import launch
 from common.observations import Obs
@@ -44,11 +58,11 @@ from common.task import Task
 
 @dataclass
 class Args(Flags):
-    num_envs: Size = 4
+    num_envs: Few = 4
     """environments that act at once; the number of steps for each update stays the same"""
     network: Literal["nature", "small", "tiny"] = "nature"
     """the convolutions: those of Mnih et al. 2015, of Mnih et al. 2016, or a thin, quick set"""
-    hidden_size: Size = 512
+    hidden_size: Few = 512
     """units in the last hidden layer, for each stream"""
     layer_norm: bool = False
     """normalise the last hidden layer"""
@@ -78,7 +92,7 @@ class Args(Flags):
     """the TD error past which the loss is linear; inf gives the squared loss"""
     max_grad_norm: Limit = 10.0
     """longer gradients are scaled down to this"""
-    batch_size: Size = 32
+    batch_size: Few = 32
     """transitions in an update"""
     train_frequency: Size = 4
     """steps, over all environments, for each update"""

@@ -28,6 +28,7 @@ class Range:
 TINY, HUGE = 1e-30, 1e30
 Count = Annotated[int, Range(0, 2**62, "0 or more")]
 Size = Annotated[int, Range(1, 2**62, "1 or more")]
+Few = Annotated[int, Range(1, 4096, "from 1 to 4096")]
 Fraction = Annotated[float, Range(0, 1, "from 0 to 1")]
 Share = Annotated[float, Range(TINY, 1, "above 0 and at most 1")]
 BelowOne = Annotated[float, Range(0, 0.9999, "from 0 to 0.9999")]
@@ -51,7 +52,7 @@ class Flags:
     """seeds the weights, the exploration and every environment"""
     total_timesteps: Size = 10_000_000
     """agent steps, summed over environments; the length of every schedule"""
-    num_envs: Size = 1
+    num_envs: Few = 1
     """environments in all"""
 
     exp_name: Annotated[str | None, FREE] = None
@@ -79,9 +80,9 @@ class Flags:
     """the environment's keyword arguments, as a JSON object or a file that holds one"""
     action_table: str | None = None
     """the continuous actions to choose from, as a JSON list of rows or a file that holds one"""
-    frame_skip: Size | None = None
+    frame_skip: Few | None = None
     """frames that each action lasts (default: 4 on Atari, else 1)"""
-    frame_stack: Size | None = None
+    frame_stack: Annotated[int, Range(1, 64, "from 1 to 64")] | None = None
     """observations that the agent sees at once (default: 4 on Atari, else 1)"""
     frame_size: Annotated[int, Range(1, 1024, "from 1 to 1024")] | None = None
     """resize images to this many pixels square (default: 84 on Atari, else as they come)"""

@@ -4,6 +4,7 @@ import importlib
 import itertools
 import os
 import sys
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -59,11 +60,11 @@ def make(args: Flags, film: bool = False) -> gym.Env[Any, Any]:
     return env
 
 
-def list_actions(args: Flags, space: gym.Space[Any]) -> list[Any]:
+def list_actions(args: Flags, space: gym.Space[Any]) -> Sequence[Any]:
     """What the environment is given for the agent's actions 0, 1, 2 and so on."""
     if args.action_table is None:
         if isinstance(space, gym.spaces.Discrete):
-            return list(range(space.start, space.start + space.n))
+            return range(space.start, space.start + space.n)
         kind = "continuous actions" if isinstance(space, gym.spaces.Box) else "actions in"
         raise Refused(
             f"{args.env_id} has {kind} {space}, and these algorithms choose from a discrete set; "

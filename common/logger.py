@@ -53,11 +53,11 @@ class Logger:
                 try:
                     row = json.loads(line)
                 except ValueError:  # cut short by a kill or a full disk
-                    break
+                    continue
                 if row["global_step"] > step or not line.endswith(b"\n"):
                     self.dropped_through = row["global_step"]
                 else:
-                    length += len(line)
+                    length = file.tell()
                     self.remember(row)
         return length
 

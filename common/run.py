@@ -114,6 +114,8 @@ class Run:
         state = self.checkpoints.load(replay)
         if state:
             self.restore(state)
+        elif (self.path / "model.pt").exists():
+            raise Refused(f"the run in {self.path} has lost its checkpoints; start a new one from it with --load-model")
         self.saved_at = self.logged_at = self.step
         self.logged_seconds = self.seconds
 

@@ -29,6 +29,7 @@ BAD = [
     (DQN, "--buffer-size=1.5", "--buffer-size must be a whole number"),  # R12
     (DQN, "--buffer-size 100 --batch-size 128", "--buffer-size 100 cannot hold a batch"),
     (DQN, f"{PONG} --buffer-size 2e9", "would fit"),  # R6
+    (DQN, "--num-envs 1e6", "--num-envs must be from 1 to 4096"),
     (DQN, "--gamma 1.01", "--gamma must be from 0 to 1"),
     (DQN, "--gamma nan", "--gamma must be"),
     (DQN, "--gamma high", "--gamma"),

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from torch import nn, tensor
 
-from common.device import Dense, arithmetic
+from common.device import Dense, arithmetic, clip_gradients
 from common.envs import Envs, TimeStep, seeds
 from common.observations import Obs
 
@@ -144,6 +144,34 @@ def test_the_update_reads_nothing_back_to_the_host(monkeypatch):
     replay.reprioritize(batch.slots, td_errors)
     assert td_errors.shape == (32,)
     assert all(value.is_meta for value in metrics.values())
+
+
+def test_a2cs_update_reads_nothing_back_to_the_host():
+    task = task_for(A2C, "--env-id BreakoutNoFrameskip-v4 --noisy --norm-adv")
+    network = A2C.ActorCritic(task.args, task).to("meta")
+    optimizer, obs = A2C.make_optimizer(task.args, network), Envs(task, seeds(2, 0)).reset().obs
+    logits, values = network.heads(torch.stack([network.trunk.see(obs)] * 3))
+    ended = values > 0
+    steps = A2C.Rollout(
+        logits, values, A2C.sample(logits[0]).expand(3, 2), values.detach(), ended, ended, values.detach()
+    )
+    loss, metrics = A2C.actor_critic_loss(task.args, steps, A2C.gae(steps, values[0].detach(), 0.9, 0.9))
+    loss.backward()
+    assert clip_gradients(network.parameters(), 0.5).is_meta
+    optimizer.step()
+    assert all(value.is_meta for value in metrics.values())
+
+
+@pytest.mark.parametrize("limit", [0.01, 1e6, math.inf])
+def test_gradients_are_clipped_as_torch_clips_them(limit):
+    ours = nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)
+    theirs, x = copy.deepcopy(ours), torch.randn(2, 3, 5, 5)
+    for layer in (ours, theirs):
+        layer(x).square().sum().backward()
+    assert torch.allclose(
+        clip_gradients(ours.parameters(), limit), nn.utils.clip_grad_norm_(theirs.parameters(), limit)
+    )
+    assert all(torch.allclose(a.grad, b.grad) for a, b in zip(ours.parameters(), theirs.parameters(), strict=True))
 
 
 def test_boltzmann_exploration_draws_from_the_softmax():

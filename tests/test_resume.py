@@ -220,6 +220,22 @@ def test_a_checkpoint_never_runs_code_and_a_run_never_restarts_in_silence(capsys
     assert rows("run") == lines
 
 
+def test_a_run_whose_checkpoints_were_deleted_is_not_overwritten(capsys):
+    shutil.rmtree(train(A2C, "--stop-at 300") / "checkpoints")
+    assert main(A2C, small(A2C)) == 2
+    assert "lost its checkpoints" in capsys.readouterr().err
+    assert read("run")["global_step"] == rows("run")[-1]["global_step"] == 300
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@each(DQN, A2C)
+def test_a_run_moves_between_a_gpu_and_a_cpu(script):
+    flags = "--env-id BreakoutNoFrameskip-v4 --max-episode-steps 30 --eval-episodes 1"
+    for device, step in (("--cuda", 200), ("--cuda", 300), ("--no-cuda", 400), ("--cuda", 600)):
+        assert read(train(script, f"{flags} {device} --stop-at {step}"))["global_step"] == step
+    assert main(script, ["--eval-only", "--run-dir", "run", "--no-cuda"]) == 0
+
+
 def test_a_later_format_is_refused(capsys):
     (path,) = checkpoints(train(A2C, "--stop-at 300"))
     torch.save(load(path) | {"format_version": 2}, path)
