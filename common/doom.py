@@ -25,7 +25,13 @@ def tame(env: gym.Env[Any, Any], keep_timeout: bool) -> gym.Env[Any, Any]:
     game = env.get_wrapper_attr("game")
     steps = math.ceil(game.get_episode_timeout() / env.get_wrapper_attr("frame_skip"))
     game.set_episode_timeout(0)
-    return gym.wrappers.TimeLimit(Tidy(env), steps) if steps and keep_timeout else Tidy(env)
+    env = gym.wrappers.TransformObservation(Tidy(env), in_hundreds, env.observation_space)
+    return gym.wrappers.TimeLimit(env, steps) if steps and keep_timeout else env
+
+
+def in_hundreds(observation: dict[str, Any]) -> dict[str, Any]:
+    """Health and ammunition run to 100 or so, which would drown the pixels."""
+    return {key: value / 100 if key == "gamevariables" else value for key, value in observation.items()}
 
 
 class Tidy(gym.Wrapper[Any, Any, Any, Any]):

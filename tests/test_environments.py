@@ -199,7 +199,7 @@ def test_a_vizdoom_timeout_is_a_truncation_with_a_true_screen():
     games.close()
     assert (now.truncated, now.terminated, now.games) == (True, False, [(0, -300, 75)])
     assert now.last_obs.image.float().mean() > 20
-    assert now.last_obs.vector.item() == 50  # the ammunition
+    assert now.last_obs.vector.item() == 0.5  # 50 rounds of ammunition
 
 
 @pytest.mark.parametrize(
