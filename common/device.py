@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import resource
 from collections.abc import Iterable, Iterator
@@ -130,11 +131,12 @@ def clip_gradients(weights: Iterable[Tensor], max_norm: float) -> Tensor:
 class Dense(nn.Linear):
     """nn.Linear, quicker for a large layer on several CPU threads.
 
-    MKL shares a product's rows among threads. With the weights on the left, each reads only its own part of them.
+    Left alone, every thread reads all of the weights, for its part of the batch. Here each takes a part of the weights.
     """
 
     def forward(self, x: Tensor) -> Tensor:
-        if not x.is_cpu or torch.get_num_threads() == 1 or self.weight.numel() < 2**18:
+        parts = math.gcd(torch.get_num_threads(), self.out_features)
+        if not x.is_cpu or parts == 1 or self.weight.numel() < 2**18:
             return super().forward(x)
-        columns = x.T.contiguous() if x.requires_grad else x.T  # the copy gives the backward pass the same benefit
-        return torch.addmm(self.bias.unsqueeze(1), self.weight, columns).T.contiguous()
+        products = torch.bmm(self.weight.view(parts, -1, self.in_features), x.T.expand(parts, -1, -1))
+        return products.flatten(0, 1).T.contiguous() + self.bias

@@ -66,7 +66,7 @@ def evaluate_run(given: AnyFlags, make_network: Callable[[AnyFlags, Task], Any],
 
     print(task)
     name, cores = f"step-{step}-at-{time.strftime('%Y%m%d-%H%M%S')}", device.usable_cores()
-    with device.arithmetic(cores):
+    with device.arithmetic(task.threads(cores)):
         evaluation = evaluate(network, task, cores, path / "videos" / name)
     print(f"Evaluation at step {step:,}: {evaluation}")
     report = {"env_id": args.env_id, "seed": args.seed, "global_step": step, "eval_returns": evaluation.returns}

@@ -91,7 +91,7 @@ class Run:
         self.stack = contextlib.ExitStack()
         self.stack.callback(self.folder.release)
         self.stop = self.stack.enter_context(StopRequest())
-        self.stack.enter_context(device.arithmetic(self.cores))
+        self.stack.enter_context(device.arithmetic(self.task.threads(self.cores)))
         if self.args.center_frames and not self.checkpoints.newest_first():
             self.task.mean_frame = envs.mean_frame(self.task)
         envs.seed_everything(self.args.seed)

@@ -34,6 +34,10 @@ class Task:
     def inputs(self) -> Inputs:
         return Inputs(self.layout, self.args.frame_stack or 1, self.mean_frame)
 
+    def threads(self, cores: int) -> int:
+        """Without convolutions there is so little arithmetic that waking a second thread costs more than it saves."""
+        return cores if self.layout.images else 1
+
     def protocol(self) -> dict[str, Any]:
         """What must be equal for two scores to be compared."""
         options = self.atari_options or {}

@@ -185,7 +185,6 @@ def test_a_slow_task_is_shared_among_processes_with_the_same_result(monkeypatch)
     alone = train(A2C, f"{flags} --run-dir alone")
     assert len(list(Path().glob("pid-*"))) == 1
     monkeypatch.setattr("common.device.usable_cores", lambda: 2)
-    monkeypatch.setattr("torch.set_num_threads", lambda _: None)
     shared = train(A2C, flags)
     assert len(list(Path().glob("pid-*"))) == 3  # one more for training, and one for evaluation
     assert same(load(alone / "model.pt"), load(shared / "model.pt"))
