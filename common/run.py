@@ -214,6 +214,7 @@ class Run:
     def stop_if_asked(self) -> None:
         if self.stop.signal:
             self.save()
+            self.logger.bar.close()
             command = [sys.executable, *sys.argv, *(["--run-dir", str(self.path)] if self.needs_run_dir else [])]
             name = signal.Signals(self.stop.signal).name
             self.logger.say(f"Stopped by {name} and saved at step {self.step:,}. To resume:\n{shlex.join(command)}")

@@ -56,6 +56,18 @@ class Window:
         self.pygame.display.quit()
 
 
+def open_writer(path: Path, fps: float, size: tuple[int, ...]) -> cv2.VideoWriter:
+    """OpenCV writes VP8 well, but first prints that it is "not supported", straight to the error stream."""
+    errors = os.dup(2)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        return cv2.VideoWriter(str(path.resolve()), cv2.VideoWriter.fourcc(*"VP80"), fps, size)
+    finally:
+        os.dup2(errors, 2)
+        os.close(errors)
+
+
 class Film:
     """One VP8 file for each game: STEM-game-1.webm, and so on."""
 
@@ -68,9 +80,7 @@ class Film:
         if not self.writer:
             path = self.stem.with_name(f"{self.stem.name}-game-{len(self.paths) + 1}.webm")
             path.parent.mkdir(exist_ok=True)
-            self.writer = cv2.VideoWriter(
-                str(path.resolve()), cv2.VideoWriter.fourcc(*"VP80"), self.fps, frame.shape[1::-1]
-            )
+            self.writer = open_writer(path, self.fps, frame.shape[1::-1])
             if not self.writer.isOpened():
                 raise Failed(f"OpenCV cannot write the video {path}")
             self.paths.append(path)
