@@ -224,7 +224,9 @@ class RewardScaler(nn.Module):
         self.returns *= ~(now.terminated | now.truncated)
         mean, mean_square = self.moments[1:] / self.moments[0]
         variance = mean_square - mean**2
-        return now.reward / variance.sqrt().float() if variance > 1e-6 * mean_square else now.reward.sign()
+        if variance <= 1e-6 * mean_square:  # every return so far is the same
+            return now.reward.sign()
+        return now.reward / variance.sqrt().float()
 
 
 class RMSProp(torch.optim.Optimizer):

@@ -297,7 +297,7 @@ def work(args: Args, worker: Worker, shared: ActorCritic, optimizer: SharedRMSPr
         (args.num_steps * loss).backward()  # summed over time, averaged over environments
         grad_norm = clip_gradients(local.parameters(), args.max_grad_norm)
         optimizer.step(shared, local, lr)
-        worker.metrics.update({**metrics, "losses/grad_norm": grad_norm, "charts/learning_rate": lr})
+        worker.metrics = {**metrics, "losses/grad_norm": grad_norm, "charts/learning_rate": lr}
 
 
 def train(args: Args) -> None:

@@ -73,7 +73,7 @@ class Args(Flags):
     start_e: Fraction = 1.0
     """the chance of a random action at the start"""
     end_e: Fraction | None = None
-    """the chance that it falls to (default: each environment draws 0.1, 0.01 or 0.5)"""
+    """the chance that it falls to; if None, each environment draws 0.1, 0.01 or 0.5"""
     exploration_starts: Count = 0
     """the step at which the fall begins"""
     exploration_fraction: Fraction = 0.1
@@ -312,10 +312,13 @@ def work(args: Args, worker: Worker, shared: QNetwork, target: Target, optimizer
         grad_norm = clip_gradients(local.parameters(), args.max_grad_norm)
         optimizer.step(shared, local, lr)
         target.refresh(shared, worker.step // args.target_network_frequency)
-        worker.metrics.update(
-            {"losses/td_loss": loss, "losses/q_values": rollout.q.mean(), "losses/grad_norm": grad_norm}
-        )
-        worker.metrics.update({"charts/epsilon": epsilon.mean(), "charts/learning_rate": lr})
+        worker.metrics = {
+            "losses/td_loss": loss.detach(),
+            "losses/q_values": rollout.q.detach().mean(),
+            "losses/grad_norm": grad_norm,
+            "charts/epsilon": epsilon.mean(),
+            "charts/learning_rate": lr,
+        }
 
 
 def train(args: Args) -> None:

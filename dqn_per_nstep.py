@@ -390,10 +390,11 @@ class Replay:
         slots = self.priorities.sample(self.args.batch_size)
         priorities, links = self.priorities.slots[slots], self.links[slots]
         weights = (priorities.min() / priorities).pow(beta).float()
-        obs, next_obs = (
-            Obs(*(ring.index_select(0, stacks.flatten()).unflatten(0, stacks.shape) for ring in self.frames))
-            for stacks in links[:, :-1].chunk(2, dim=1)
+        images, vectors = (
+            ring.index_select(0, links[:, :-1].flatten()).unflatten(0, (len(slots), 2, self.stack))
+            for ring in self.frames
         )
+        obs, next_obs = Obs(images[:, 0], vectors[:, 0]), Obs(images[:, 1], vectors[:, 1])
         returns, discounts = self.payoffs[slots].to(device).unbind(dim=1)
         return Batch(obs, links[:, -1].to(device, torch.long), returns, discounts, next_obs, weights.to(device), slots)
 

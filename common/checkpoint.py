@@ -60,9 +60,10 @@ def brief(error: Exception) -> str:
     return " ".join(str(error).split())[:300]
 
 
-def load_weights(network: nn.Module, path: Path, given_as: str) -> None:
+def load_weights(network: nn.Module, path: Path, given_as: str, weights: dict[str, Tensor] | None = None) -> None:
+    """Load the `weights` that came from `path` or, with none given, its model.pt."""
     try:
-        network.load_state_dict(read(path / "model.pt" if path.is_dir() else path))
+        network.load_state_dict(weights or read(path / "model.pt" if path.is_dir() else path))
     except (*DAMAGE, TypeError) as error:
         raise Refused(
             f"{given_as} {path} holds no weights for the network that these flags describe: {brief(error)}"

@@ -5,14 +5,14 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from common import envs
 from common.envs import Envs, TimeStep
-from common.task import Task
+from common.task import ENDLESS_GAME_STEPS, Task
 from common.video import Film, Window
 
 MOST_ENVS = 10  # the same on every machine, so that the games are too
@@ -27,10 +27,24 @@ class Agent(Protocol):
     def train(self, mode: bool = True) -> object: ...
 
 
+def protocol(agent: Agent, task: Task) -> dict[str, Any]:
+    """What must be equal for two scores to be compared."""
+    options = task.atari_options or {}
+    return {
+        "sticky_actions": options.get("repeat_action_probability", 0.0),
+        "noop_max": options.get("noop_max", 0),
+        "fire_at_reset": options.get("use_fire_reset", False),
+        "full_action_space": options.get("full_action_space", False),
+        "terminal_on_life_loss": task.args.terminal_on_life_loss,
+        "frame_skip": task.args.frame_skip,
+        "max_episode_steps": task.step_cap or ENDLESS_GAME_STEPS,
+        "eval_policy": agent.policy()[1],
+    }
+
+
 @dataclass
 class Evaluation:
     returns: list[float]
-    policy: str
     videos: list[Path]
 
     def metrics(self) -> dict[str, float]:
@@ -58,7 +72,7 @@ def evaluate(
     quotas = [len(range(env, args.eval_episodes, count)) for env in range(count)]
     scores: list[list[float]] = [[] for _ in quotas]
     seeds = envs.seeds(count + 1, args.seed, envs.EVALUATION)
-    policy, description = agent.policy()
+    policy, _ = agent.policy()
 
     with envs.own_randomness(seeds[-1].item()), torch.no_grad(), contextlib.ExitStack() as stack:
         agent.train(False)
@@ -82,4 +96,4 @@ def evaluate(
             for game in now.games:
                 scores[game.env].append(game.score)
     returns = [score for played, quota in zip(scores, quotas, strict=True) for score in played[:quota]]
-    return Evaluation(returns, description, film.paths)
+    return Evaluation(returns, film.paths)

@@ -56,11 +56,11 @@ class Flags:
     """environments in all"""
 
     exp_name: Annotated[str | None, FREE] = None
-    """a label for the folder and for wandb (default: the script's name)"""
+    """a label for the folder and for wandb; if None, the script's name"""
     run_dir: Annotated[str | None, FREE] = None
-    """the run's folder; the same command with the same folder resumes (default: a new one under runs/)"""
+    """the run's folder; the same command with the same folder resumes; if None, a new one under runs/"""
     cuda: Annotated[Switch, FREE] = None
-    """insist on CUDA, or on the CPU (default: CUDA if there is one)"""
+    """insist on CUDA, or on the CPU; if None, CUDA if there is one"""
     device: Annotated[str | None, FREE] = None
     """any torch device, such as cuda:1 or mps"""
     precision: Literal["float32", "bfloat16"] = "float32"
@@ -81,23 +81,23 @@ class Flags:
     action_table: str | None = None
     """the continuous actions to choose from, as a JSON list of rows or a file that holds one"""
     frame_skip: Few | None = None
-    """frames that each action lasts (default: 4 on Atari, else 1)"""
+    """frames that each action lasts; if None, 4 on Atari, else 1"""
     frame_stack: Annotated[int, Range(1, 64, "from 1 to 64")] | None = None
-    """observations that the agent sees at once (default: 4 on Atari, else 1)"""
+    """observations that the agent sees at once; if None, 4 on Atari, else 1"""
     frame_size: Annotated[int, Range(1, 1024, "from 1 to 1024")] | None = None
-    """resize images to this many pixels square (default: 84 on Atari, else as they come)"""
+    """resize images to this many pixels square; if None, 84 on Atari, else as they come"""
     grayscale: Switch = None
-    """turn colour images grey (default: on Atari)"""
+    """turn colour images grey; if None, on for Atari alone"""
     center_frames: bool = False
     """subtract the mean image of random play from the network's input, and scale it up fourfold"""
     clip_rewards: Switch = None
-    """learn from rewards clipped to [-1, 1] (default: on Atari)"""
+    """learn from rewards clipped to [-1, 1]; if None, on for Atari alone"""
     reward_scale: Number = 1.0
     """multiplies rewards after clipping, for learning only; a negative one minimises a cost"""
     terminal_on_life_loss: Switch = None
-    """a lost life cuts the bootstrap, and the game goes on (default: on Atari)"""
+    """a lost life cuts the bootstrap, and the game goes on; if None, on for Atari alone"""
     max_episode_steps: Size | None = None
-    """truncate games at this many agent steps (default: 108,000 frames on Atari, else the task's own limit)"""
+    """truncate games at this many agent steps; if None, 108,000 frames on Atari, else the task's own limit"""
     negative_reward_limit: Size | None = None
     """end a training episode after this many negative rewards in a row"""
     negative_reward_penalty: Weight = 0.0

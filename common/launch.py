@@ -8,7 +8,7 @@ from typing import Any
 
 from common import checkpoint, device, flags, folder
 from common.errors import Failed, Refused
-from common.evaluate import evaluate
+from common.evaluate import evaluate, protocol
 from common.flags import AnyFlags, Presets
 from common.run import check_input
 from common.task import Task
@@ -40,9 +40,8 @@ def evaluate_run(given: AnyFlags, make_network: Callable[[AnyFlags, Task], Any],
     cls, path = type(given), Path(given.run_dir or "").expanduser()
     config = folder.read_config(path, folder.script_path(given).stem) if given.run_dir else None
     if not config:
-        raise Refused(
-            "--eval-only needs the --run-dir of a run" + (f", and {path} has no config.json" if given.run_dir else "")
-        )
+        cause = f", and {path} has no config.json" if given.run_dir else ""
+        raise Refused(f"--eval-only needs the --run-dir of a run{cause}")
 
     # The task, the network and the way of playing are the run's. The device and the outputs are chosen anew.
     trained = flags.from_json(cls, config)
@@ -60,7 +59,7 @@ def evaluate_run(given: AnyFlags, make_network: Callable[[AnyFlags, Task], Any],
         checkpoint.load_weights(network, path, "--run-dir")
     elif state := checkpoint.Checkpoints(path, args.keep_checkpoints).load():
         step = state["global_step"]
-        network.load_state_dict(state["network"])
+        checkpoint.load_weights(network, path, "--run-dir", state["network"])
     else:
         raise Refused(f"--eval-only: the run in {path} has saved no weights yet")
 
@@ -70,7 +69,6 @@ def evaluate_run(given: AnyFlags, make_network: Callable[[AnyFlags, Task], Any],
         evaluation = evaluate(network, task, cores, path / "videos" / name)
     print(f"Evaluation at step {step:,}: {evaluation}")
     report = {"env_id": args.env_id, "seed": args.seed, "global_step": step, "eval_returns": evaluation.returns}
-    folder.write_json(
-        path / f"eval-{name}.json", report | {"protocol": task.protocol() | {"eval_policy": evaluation.policy}}
-    )
-    print(*(f"Wrote {file}" for file in (path / f"eval-{name}.json", *evaluation.videos)), sep="\n")
+    folder.write_json(path / f"eval-{name}.json", report | {"protocol": protocol(network, task)})
+    for file in (path / f"eval-{name}.json", *evaluation.videos):
+        print(f"Wrote {file}")

@@ -19,7 +19,7 @@ from common import checkpoint, device, envs, flags, folder, video
 from common.checkpoint import Checkpoints, Ring, Stateful
 from common.envs import Envs, Game
 from common.errors import Failed, Refused
-from common.evaluate import Evaluation, evaluate
+from common.evaluate import Evaluation, evaluate, protocol
 from common.logger import Logger
 from common.processes import StopRequest
 from common.task import Task, find_task
@@ -121,14 +121,14 @@ class Run:
 
         print(self.task)
         print(f"{'Resuming' if state else 'Starting'} {self.path} at step {self.step:,}, on {self.device}", flush=True)
-        (self.path / "result.json").unlink(
-            missing_ok=True
-        )  # of an earlier --stop-at; it would say that this run is over
+        (self.path / "result.json").unlink(missing_ok=True)  # one from --stop-at would say that the run is over
         self.logger = Logger(self.path / "metrics.jsonl", self.step, self.last_step)
         self.stack.callback(lambda: self.logger.close(self.status))
         self.wandb = Wandb(self.args, self.path, config, self.logger.dropped_through) if self.args.track else None
-        self.logger.trackers += [self.wandb] if self.wandb else []
-        self.logger.trackers += [TensorBoard(self.path, self.step)] if self.args.tensorboard else []
+        if self.wandb:
+            self.logger.trackers.append(self.wandb)
+        if self.args.tensorboard:
+            self.logger.trackers.append(TensorBoard(self.path, self.step))
 
     def make_envs(self) -> Envs:
         """The training environments. A run that is resumed gets new games, not its first ones again."""
@@ -148,9 +148,11 @@ class Run:
         """The step at which `running` next has something to do that needs the learner to stand still."""
         if self.stop.signal or self.target_reached:
             return self.step
-        return int(
-            min(self.last_step, self.next_evaluation, next_multiple(self.saved_at, self.args.checkpoint_frequency))
-        )
+        return int(min(self.last_step, self.next_evaluation, self.next_save))
+
+    @property
+    def next_save(self) -> float:
+        return next_multiple(self.saved_at, self.args.checkpoint_frequency)
 
     @property
     def next_evaluation(self) -> float:
@@ -164,7 +166,7 @@ class Run:
             self.stop_if_asked()
             if self.step >= self.next_evaluation and not over:
                 self.evaluate()
-            if over or self.step >= next_multiple(self.saved_at, self.args.checkpoint_frequency):
+            if over or self.step >= self.next_save:
                 self.save()
         if over:
             self.stop_clock()
@@ -242,11 +244,8 @@ class Run:
                 part.load_state_dict(state[name])
             else:
                 print(f"The checkpoint was saved without its {name}, which starts afresh")
-        self.step, self.seconds_before, self.target_reached = (
-            state["global_step"],
-            state["wall_seconds"],
-            state["target_reached"],
-        )
+        self.step, self.seconds_before = state["global_step"], state["wall_seconds"]
+        self.target_reached = state["target_reached"]
         envs.seed_everything(envs.seeds(1, self.args.seed, envs.GLOBALS, self.step).item())
         torch.set_rng_state(state["random"])
         if self.device.type == "cuda" and "cuda_random" in state:
@@ -255,9 +254,8 @@ class Run:
     def evaluate(self) -> Evaluation:
         self.stop_clock()
         self.check_learner()
-        evaluation = evaluate(
-            self.network, self.task, self.cores, self.path / "videos" / f"step-{self.step}", self.stop_if_asked
-        )
+        video_stem = self.path / "videos" / f"step-{self.step}"
+        evaluation = evaluate(self.network, self.task, self.cores, video_stem, self.stop_if_asked)
         self.logger.say(f"Evaluation at step {self.step:,}: {evaluation}")
         if self.logger.evaluated_at < self.step:
             self.log(evaluation.metrics())
@@ -271,9 +269,8 @@ class Run:
         self.logger.bar.close()
         if self.target_reached:
             self.logger.say(f"The last {TARGET_WINDOW} games reached --target-return at step {self.step:,}")
-        checkpoint.write(
-            self.path / "model.pt", {name: value.cpu() for name, value in self.network.state_dict().items()}
-        )
+        weights = {name: value.cpu() for name, value in self.network.state_dict().items()}
+        checkpoint.write(self.path / "model.pt", weights)
         result = {
             "script": self.folder.script,
             "env_id": self.args.env_id,
@@ -283,7 +280,7 @@ class Run:
             "eval_returns": self.evaluate().returns if self.args.eval_episodes else [],
             "train_return_last100": self.logger.recent_score(100),
             "target_reached": self.target_reached,
-            "protocol": self.task.protocol() | {"eval_policy": self.network.policy()[1]},
+            "protocol": protocol(self.network, self.task),
         }
         folder.write_json(self.path / "result.json", result)
         self.logger.say(f"Finished: {self.path / 'result.json'}")

@@ -38,19 +38,6 @@ class Task:
         """Without convolutions there is so little arithmetic that waking a second thread costs more than it saves."""
         return cores if self.layout.images else 1
 
-    def protocol(self) -> dict[str, Any]:
-        """What must be equal for two scores to be compared."""
-        options = self.atari_options or {}
-        return {
-            "sticky_actions": options.get("repeat_action_probability", 0.0),
-            "noop_max": options.get("noop_max", 0),
-            "fire_at_reset": options.get("use_fire_reset", False),
-            "full_action_space": options.get("full_action_space", False),
-            "terminal_on_life_loss": self.args.terminal_on_life_loss,
-            "frame_skip": self.args.frame_skip,
-            "max_episode_steps": self.step_cap or ENDLESS_GAME_STEPS,
-        }
-
     def __str__(self) -> str:
         args, (height, width, channels), size = self.args, self.layout.image_shape, len(self.layout.states)
         sees = [f"{height} x {width} x {channels} image"] * bool(channels) + [f"vector of {size}"] * bool(size)

@@ -207,6 +207,7 @@ def test_eval_only_takes_the_newest_checkpoint_of_an_unfinished_run():
         "greedy",
     )
     assert main(DQN, ["--eval-only", "--run-dir", "run"]) == 2
+    assert main(A2C, ["--eval-only", "--run-dir", "run", "--frame-stack", "2"]) == 2
 
 
 @each(A2C, A3C)
