@@ -1,5 +1,6 @@
 """One form for every observation: an image and a vector, either of which may be empty."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -89,10 +90,9 @@ class Layout:
 
         # Height and width are the two neighbouring axes that look most like them. Any others are channels.
         box = self.images[0].space
-        self.row_axis = max(
-            range(len(box.shape) - 1), key=lambda i: (min(box.shape[i : i + 2]), -max(box.shape[i : i + 2]))
-        )
-        height, width = box.shape[self.row_axis : self.row_axis + 2]
+        pairs = list(itertools.pairwise(box.shape))
+        height, width = max(pairs, key=lambda sides: (min(sides), -max(sides)))
+        self.row_axis = pairs.index((height, width))
         channels = math.prod(box.shape) // (height * width)
         if grayscale and channels not in (1, 3):
             raise Refused(f"--grayscale needs red, green and blue channels, and {box} has {channels}")
@@ -113,6 +113,23 @@ class Layout:
     def empty(self, count: int, device: torch.device) -> Obs:
         """Room for so many single frames. Host memory is only taken as they are written."""
         return Obs(*(torch.from_numpy(part).new_empty((count, *part.shape), device=device) for part in self.blank()))
+
+    def check(self, observation: Any) -> None:
+        """Refuse an observation that its space misdescribes so badly that storing it would change it."""
+        for part in self.images + self.vectors:
+            value = part.gather([observation])[0]
+            if part.is_image:
+                fits = value.shape == part.space.shape
+                fits &= self.image_dtype != np.uint8 or np.array_equal(value, value.astype(np.uint8))
+            elif any(part.states):
+                fits = part.space.contains(value.astype(part.space.dtype))
+            else:
+                fits = value.size == len(part.states)
+            if not fits:
+                raise Refused(
+                    f"the environment's observation_space says {part.space}, but it gave {value.dtype} of shape "
+                    f"{value.shape}, from {value.min()} to {value.max()}; make them agree"
+                )
 
     def read(self, observations: Sequence[Any]) -> Arrays:
         """One frame from each of these observations."""
@@ -136,9 +153,8 @@ class Layout:
         if image.shape[2] != channels:
             image = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)[..., None]
         if image.shape[:2] != (height, width):
-            image = np.dstack(
-                [cv2.resize(plane, (width, height), interpolation=cv2.INTER_AREA) for plane in cv2.split(image)]
-            )
+            planes = cv2.split(image)  # OpenCV resizes four channels at most
+            image = np.dstack([cv2.resize(plane, (width, height), interpolation=cv2.INTER_AREA) for plane in planes])
         return image
 
 

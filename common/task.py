@@ -131,14 +131,15 @@ def gym_task(args: Flags) -> Task:
         layout = Layout(env.observation_space, args.frame_size, bool(args.grayscale))
         if film and "rgb_array" not in env.metadata.get("render_modes", []):
             raise Refused(f"--capture-video and --render need the render mode rgb_array, which {args.env_id} lacks")
-        env.reset(seed=0)
+        layout.check(env.reset(seed=0)[0])
         quickest = float("inf")
         for _ in range(3):
             start = time.perf_counter()
-            ended = any(env.step(actions[0])[2:4])
+            observation, _, terminated, truncated, _ = env.step(actions[0])
             quickest = min(quickest, time.perf_counter() - start)
-            if ended:
+            if terminated or truncated:
                 break
+            layout.check(observation)
         own_limit = env.spec and env.spec.max_episode_steps
     step_cap = args.max_episode_steps or (-(-own_limit // args.frame_skip) if own_limit else None)
     return Task(args, layout, len(actions), step_cap, slow=quickest * args.frame_skip > SLOW_STEP_SECONDS)

@@ -195,6 +195,13 @@ class Any(Probe):
         return self.first(), np.float32(action == 11), np.bool_(self.t == 7), np.False_
 
 
+class Misdescribed(Constant):
+    """Says that it gives one space, and gives another."""
+
+    def __init__(self, says, gives):
+        self.observation_space, self.first = SPACES[says], lambda: np.full(*gives)
+
+
 class Buttons(Constant):
     action_space = spaces.MultiDiscrete([2, 3])
 
@@ -202,5 +209,19 @@ class Buttons(Constant):
         return 0, float(action @ [10, 1]), True, False
 
 
-for probe in (Constant, Chain, Doubling, Cutoff, Recall, Lottery, Scripted, Careless, Faulty, Slow, Any, Buttons):
+for probe in (
+    Constant,
+    Chain,
+    Doubling,
+    Cutoff,
+    Recall,
+    Lottery,
+    Scripted,
+    Careless,
+    Faulty,
+    Slow,
+    Any,
+    Misdescribed,
+    Buttons,
+):
     gym.register(f"{probe.__name__}-v0", probe)

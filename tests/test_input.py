@@ -17,6 +17,7 @@ from common import device, flags
 from common.errors import Refused
 
 PONG = "--env-id PongNoFrameskip-v4"
+LIAR = "--env-id probes:Misdescribed-v0 --env-kwargs"
 BAD = [
     (DQN, "--env-id Breakout-v4", "BreakoutNoFrameskip-v4, or ALE/Breakout-v5"),  # R13, and the next three
     (DQN, "--env-id breakout", "BreakoutNoFrameskip-v4 or ALE/Breakout-v5"),
@@ -68,6 +69,10 @@ BAD = [
     (DQN, """--env-id probes:Any-v0 --env-kwargs '{"space": "two-images"}'""", "more than one image"),
     (DQN, """--env-id probes:Any-v0 --env-kwargs '{"space": "vast"}'""", "one-hot"),
     (DQN, """--env-id probes:Any-v0 --env-kwargs '{"space": "board"}' --grayscale""", "--grayscale"),
+    (DQN, f"""{LIAR} '{{"says": "grey", "gives": [[48, 37], 0.5]}}'""", "float64 of shape (48, 37), from 0.5"),
+    (DQN, f"""{LIAR} '{{"says": "grey", "gives": [[37, 48], 1]}}'""", "of shape (37, 48)"),
+    (DQN, f"""{LIAR} '{{"says": "table", "gives": [[4], 1]}}'""", "of shape (4,)"),
+    (DQN, f"""{LIAR} '{{"says": "discrete", "gives": [[], 3]}}'""", "Discrete(5, start=-2)"),
     (A2C, "--num-steps 0", "--num-steps must be 1 or more"),
     (A2C, "--gae-lambda 1.5", "--gae-lambda must be from 0 to 1"),
     (A3C, "--gae-lambda 1.5", "--gae-lambda must be from 0 to 1"),
