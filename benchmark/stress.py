@@ -44,38 +44,34 @@ def leftovers(session: int) -> list[psutil.Process]:
     return found
 
 
+def written(run_dir: Path, pattern: str, since: float) -> bool:
+    with contextlib.suppress(FileNotFoundError):
+        return any(path.stat().st_mtime > since for path in run_dir.glob(f"checkpoints/{pattern}"))
+    return False
+
+
 def attempt(words: list[str], run_dir: Path, dice: random.Random | None) -> str | None:
     """Start the command and, given dice, kill it. Returns how and when, or None if it ended by itself."""
-    metrics = run_dir / "metrics.jsonl"
     begun = time.time()
     process = runs.start(words, stdout=subprocess.PIPE, start_new_session=True)
     number, when = signal.SIGKILL, "start-up"
     if dice:
-        number = dice.choice([signal.SIGKILL, signal.SIGTERM])
-        if dice.random() < 0.3:
-            time.sleep(dice.uniform(0, 5))
-        else:
-            while process.poll() is None and not (
-                metrics.exists() and metrics.stat().st_mtime > begun and any(run_dir.glob("checkpoints/*.tmp"))
-            ):
-                time.sleep(0.002)
-            time.sleep(dice.choice([0, dice.uniform(0, 1)]))
+        number, when = dice.choice([signal.SIGKILL, signal.SIGTERM]), dice.choice(["start-up", "training", "a save"])
+        while when != "start-up" and process.poll() is None and not written(run_dir, "step-*.pt", begun):
+            time.sleep(0.05)
+        time.sleep(dice.uniform(0, 5 if when == "start-up" else 0.5))
+        while when == "a save" and process.poll() is None and not written(run_dir, "*.tmp", begun):
+            time.sleep(0.001)
         process.send_signal(number)
     output, _ = process.communicate(timeout=300)
 
     allowed = (0, -number, 128 + number) if dice else (0,)
-    require(
-        process.returncode in allowed and "damaged" not in output,
-        f"exit status {process.returncode} from {words}\n{output}",
-    )
+    require(process.returncode in allowed, f"exit status {process.returncode} from {words}\n{output}")
+    require("damaged" not in output, output)
     deadline = time.monotonic() + 10
     while leftovers(process.pid):
         require(time.monotonic() < deadline, f"processes were left behind: {leftovers(process.pid)}")
         time.sleep(0.1)
-    if any(path.stat().st_mtime > begun for path in run_dir.glob("checkpoints/*.tmp")):
-        when = "a save"
-    elif any(path.stat().st_mtime > begun for path in run_dir.glob("checkpoints/*")):
-        when = "training or evaluation"
     return f"{number.name} in {when}" if process.returncode else None
 
 
