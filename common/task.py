@@ -106,7 +106,8 @@ def atari_task(args: Flags, options: dict[str, Any]) -> Task:
     if (args.max_episode_steps or 1) > longest:
         raise Refused(f"--max-episode-steps can be at most {longest}: an Atari game lasts {atari.MAX_FRAMES} frames")
     args.max_episode_steps = args.max_episode_steps or longest
-    layout = Layout(gym.spaces.Box(0, 255, (210, 160, 3), np.uint8), args.frame_size, bool(args.grayscale))
+    # ale-py does the resizing, so any colour image stands for the screen. A small one is quick to send to workers.
+    layout = Layout(gym.spaces.Box(0, 255, (16, 16, 3), np.uint8), args.frame_size, bool(args.grayscale))
     return Task(args, layout, atari.count_actions(options), args.max_episode_steps, options)
 
 
