@@ -20,13 +20,14 @@ import common  # noqa: F401  # isort: skip  (first, because it configures torch'
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.device import Dense, autocast, clip_gradients
+from common.device import Dense, autocast, clip_gradients, upload
 from common.envs import TimeStep
 from common.evaluate import Policy
 from common.flags import FREE, BelowOne, Few, Flags, Fraction, Limit, Positive, Presets, Share, Size, Weight
@@ -86,6 +87,7 @@ PRESETS: Presets = {
     "paper": {},
     "fast": {
         "total_timesteps": 1_000_000,
+        "precision": "auto",
         "center_frames": True,
         "network": "tiny",
         "hidden_size": 256,
@@ -155,7 +157,7 @@ class NoisyDense(Dense):
 
     def resample(self) -> None:
         normal = torch.randn_like(self.noise)
-        self.noise = normal.sign() * normal.abs().sqrt()
+        self.noise.copy_(normal.sign() * normal.abs().sqrt())
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:
@@ -187,8 +189,8 @@ class ActorCritic(nn.Module):
         return self.heads(self.trunk.see(obs))
 
     def policy(self) -> tuple[Policy, str]:
-        def play(now: TimeStep) -> Tensor:
-            logits, _ = self(now.obs)
+        def play(obs: Obs, first: Tensor) -> Tensor:
+            logits, _ = self(obs)
             return logits.argmax(dim=1) if self.eval_greedy else sample(logits)
 
         return play, "greedy" if self.eval_greedy else "sampled"
@@ -246,7 +248,7 @@ class RMSProp(torch.optim.Optimizer):
         for weight in group["params"]:
             square = self.state[weight]["square"]
             square.mul_(group["alpha"]).addcmul_(weight.grad, weight.grad, value=1 - group["alpha"])
-            weight.addcdiv_(weight.grad, (square + group["eps"]).sqrt_(), value=-group["lr"])
+            weight.addcmul_(weight.grad, (square + group["eps"]).rsqrt_().mul_(-group["lr"]))
 
 
 def learning_rate(args: Args, step: int) -> float:
@@ -303,46 +305,66 @@ def make_optimizer(args: Args, network: nn.Module) -> torch.optim.Optimizer:
     return RMSProp(network.parameters(), lr, decay, eps)
 
 
+def update(
+    args: Args,
+    network: ActorCritic,
+    optimizer: torch.optim.Optimizer,
+    seen: list[Any],
+    outcomes: list[Tensor],
+    next_obs: Obs,
+    lr: float,
+) -> dict[str, Tensor]:
+    """One gradient step on a rollout. Returns the metrics.
+
+    `seen` has each step's features, with their graph from acting, so only the dense layers run again. A CUDA graph
+    cannot reach into that, and is given the observations instead.
+    """
+    features = [network.trunk.see(obs) for obs in seen] if args.cudagraphs else seen
+    rollout = Rollout(*network.heads(torch.stack(features)), *outcomes)
+    with torch.no_grad():
+        _, bootstrap = network(next_obs)
+    loss, metrics = actor_critic_loss(args, rollout, gae(rollout, bootstrap, args.gamma, args.gae_lambda))
+
+    optimizer.param_groups[0]["lr"] = lr
+    optimizer.zero_grad()
+    loss.backward()
+    grad_norm = clip_gradients(network.parameters(), args.max_grad_norm)
+    optimizer.step()
+    return {**metrics, "losses/grad_norm": grad_norm}
+
+
 def train(args: Args) -> None:
     with Run(args) as run:
         network = run.prepare(ActorCritic(args, run.task))
         optimizer = make_optimizer(args, network)
         scaler = RewardScaler(args)
         run.start(network, optimizer=optimizer, scaler=scaler)
+        learn = run.graphed(partial(update, args, network, optimizer), optimizer)
 
         noisy_layers = [layer for layer in network.modules() if isinstance(layer, NoisyDense)]
         envs = run.make_envs()
         now = envs.reset()
         while run.running():
             lr = learning_rate(args, run.step)
-            optimizer.param_groups[0]["lr"] = lr
             for layer in noisy_layers:
                 layer.resample()
 
-            # The convolutions keep their graph from acting. The dense layers run again, on all steps at once.
-            steps = []
+            seen, steps = [], []
             for _ in range(args.num_steps):
-                features = network.trunk.see(now.obs)
+                with torch.set_grad_enabled(not args.cudagraphs):
+                    features = network.trunk.see(now.obs)
+                seen.append(now.obs if args.cudagraphs else features)
                 with torch.no_grad():
                     logits, values = network.heads(features)
                     actions = sample(logits)
                     now = envs.step(actions)
                     last_values = network(now.last_obs)[1] if now.truncated.any() else values
                 rewards = scaler(now) if args.norm_rewards else now.reward
-                steps.append((features, actions, rewards, now.terminated, now.truncated, last_values))
+                steps.append((actions, rewards, now.terminated, now.truncated, last_values))
                 run.record(args.num_envs, now.games)
 
-            features, *outcomes = (torch.stack(column).to(run.device) for column in zip(*steps, strict=True))
-            rollout = Rollout(*network.heads(features), *outcomes)
-            with torch.no_grad():
-                _, bootstrap = network(now.obs)
-            loss, metrics = actor_critic_loss(args, rollout, gae(rollout, bootstrap, args.gamma, args.gae_lambda))
-
-            optimizer.zero_grad()
-            loss.backward()
-            grad_norm = clip_gradients(network.parameters(), args.max_grad_norm)
-            optimizer.step()
-            run.metrics.update({**metrics, "losses/grad_norm": grad_norm, "charts/learning_rate": lr})
+            outcomes = [upload(torch.stack(column), run.device) for column in zip(*steps, strict=True)]
+            run.metrics.update({**learn(seen, outcomes, now.obs, lr), "charts/learning_rate": lr})
         run.finish()
 
 

@@ -24,7 +24,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.device import Dense, autocast, clip_gradients
-from common.envs import TimeStep
 from common.evaluate import Policy
 from common.flags import FREE, BelowOne, Few, Flags, Fraction, Limit, Positive, Presets, Share, Size, Weight
 from common.launch import launch
@@ -83,6 +82,7 @@ PRESETS: Presets = {
     "fast": {
         "total_timesteps": 1_000_000,
         "num_workers": 2,
+        "precision": "auto",
         "center_frames": True,
         "network": "tiny",
         "layer_norm": True,
@@ -173,9 +173,9 @@ class ActorCritic(nn.Module):
     def policy(self) -> tuple[Policy, str]:
         memory = self.core.blank()
 
-        def play(now: TimeStep) -> Tensor:
+        def play(obs: Obs, first: Tensor) -> Tensor:
             nonlocal memory
-            logits, _, memory = self(now.obs, forget(memory, now.first))
+            logits, _, memory = self(obs, forget(memory, first))
             return logits.argmax(dim=1) if self.eval_greedy else sample(logits)
 
         return play, "greedy" if self.eval_greedy else "sampled"

@@ -25,7 +25,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.device import Dense, autocast, clip_gradients
-from common.envs import TimeStep
 from common.evaluate import Policy
 from common.flags import FREE, BelowOne, Count, Few, Flags, Fraction, Limit, Positive, Presets, Share, Size
 from common.launch import launch
@@ -87,6 +86,7 @@ PRESETS: Presets = {
     "fast": {
         "total_timesteps": 1_200_000,
         "num_workers": 2,
+        "precision": "auto",
         "center_frames": True,
         "network": "tiny",
         "layer_norm": True,
@@ -179,9 +179,9 @@ class QNetwork(nn.Module):
     def policy(self) -> tuple[Policy, str]:
         memory = self.core.blank()
 
-        def play(now: TimeStep) -> Tensor:
+        def play(obs: Obs, first: Tensor) -> Tensor:
             nonlocal memory
-            q, memory = self(now.obs, forget(memory, now.first))
+            q, memory = self(obs, forget(memory, first))
             return epsilon_greedy(q, self.eval_epsilon)
 
         return play, f"epsilon-greedy {self.eval_epsilon}"

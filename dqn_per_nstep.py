@@ -23,6 +23,7 @@ import common  # noqa: F401  # isort: skip  (first, because it configures torch'
 import copy
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
@@ -30,7 +31,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.device import Dense, autocast, clip_gradients, place_buffer
+from common.device import Dense, autocast, clip_gradients, place_buffer, upload
 from common.envs import TimeStep
 from common.errors import Refused
 from common.evaluate import Policy
@@ -133,6 +134,7 @@ PRESETS: Presets = {
     "fast": {
         "total_timesteps": 400_000,
         "num_envs": 16,
+        "precision": "auto",
         "center_frames": True,
         "network": "tiny",
         "hidden_size": 256,
@@ -225,7 +227,7 @@ class QNetwork(nn.Module):
         return torch.where(explore, random_actions, q.argmax(dim=1))
 
     def policy(self) -> tuple[Policy, str]:
-        return lambda now: self.act(now.obs, self.eval_epsilon), f"epsilon-greedy {self.eval_epsilon}"
+        return lambda obs, first: self.act(obs, self.eval_epsilon), f"epsilon-greedy {self.eval_epsilon}"
 
 
 class Priorities:
@@ -240,7 +242,7 @@ class Priorities:
         self.sums = self.rows.sum(dim=1)
         self.slots = self.rows.view(-1)
 
-    def set(self, slots: Tensor, priorities: Tensor | float) -> None:
+    def set(self, slots: Tensor, priorities: Tensor) -> None:
         self.slots[slots] = priorities
         rows = slots // self.width
         self.sums[rows] = self.rows.index_select(0, rows).sum(dim=1)
@@ -356,11 +358,16 @@ class Replay:
             if not self.spare(self.count % self.size):
                 numbers.append(self.count)
             self.count += 1
-        slots = torch.tensor(numbers, dtype=torch.long, device=self.device) % self.size
-        self.priorities.set(slots, 0.0)
+        slots = self.vacate([number % self.size for number in numbers])
         for ring, part in zip(self.frames, frames, strict=True):
-            ring[slots] = part.to(self.device)
+            ring[slots] = upload(part, self.device)
         return numbers
+
+    def vacate(self, slots: list[int]) -> Tensor:
+        """Forget the transitions in these slots, which are returned as a tensor."""
+        indices = upload(torch.tensor(slots, dtype=torch.long), self.device)
+        self.priorities.set(indices, torch.zeros_like(self.top_priority))
+        return indices
 
     def spare(self, slot: int) -> bool:
         """Prioritized forgetting: does a transition that stays for another lap need this slot, whose turn has come?"""
@@ -370,7 +377,7 @@ class Replay:
         if payoff and torch.rand(()) < (self.args.keep_positive if payoff > 0 else self.args.keep_negative):
             self.pinned.update(self.links[slot, :-1].tolist())
         else:
-            self.priorities.set(torch.tensor([slot], device=self.device), 0.0)
+            self.vacate([slot])
         needed = slot in self.pinned
         self.pinned.discard(slot)
         return needed
@@ -379,24 +386,25 @@ class Replay:
         """New transitions get the largest priority so far."""
         # When nearly every slot is spared, the ring can come round before a transition is complete.
         if whole := [t for t in transitions if t.frames[0] >= self.count - self.size]:
-            links = [[*(number % self.size for number in t.frames), t.action] for t in whole]
-            slots = torch.tensor([link[0] for link in links], device=self.device)
-            self.links[slots] = self.links.new_tensor(links)
-            self.payoffs[slots] = self.payoffs.new_tensor([(t.n_step_return, t.discount) for t in whole])
+            rows = [[*(number % self.size for number in t.frames), t.action] for t in whole]
+            links = upload(torch.tensor(rows, dtype=torch.int32), self.device)
+            slots = links[:, 0].long()
+            self.links[slots] = links
+            self.payoffs[slots] = upload(torch.tensor([(t.n_step_return, t.discount) for t in whole]), self.device)
             self.priorities.set(slots, self.top_priority)
 
-    def sample(self, beta: float, device: torch.device) -> Batch:
+    def sample(self, beta: float) -> Batch:
         """P(i) = priority_i / sum of priorities, and weight_i = (N P(i))^-beta, divided by the batch's largest."""
         slots = self.priorities.sample(self.args.batch_size)
         priorities, links = self.priorities.slots[slots], self.links[slots]
         weights = (priorities.min() / priorities).pow(beta).float()
-        images, vectors = (
-            ring.index_select(0, links[:, :-1].flatten()).unflatten(0, (len(slots), 2, self.stack))
-            for ring in self.frames
-        )
-        obs, next_obs = Obs(images[:, 0], vectors[:, 0]), Obs(images[:, 1], vectors[:, 1])
-        returns, discounts = self.payoffs[slots].to(device).unbind(dim=1)
-        return Batch(obs, links[:, -1].to(device, torch.long), returns, discounts, next_obs, weights.to(device), slots)
+        obs, next_obs = self.gather(links[:, : self.stack]), self.gather(links[:, self.stack : -1])
+        returns, discounts = self.payoffs[slots].unbind(dim=1)
+        return Batch(obs, links[:, -1].long(), returns, discounts, next_obs, weights, slots)
+
+    def gather(self, stacks: Tensor) -> Obs:
+        """The frames in these slots, (B, stack)."""
+        return Obs(*(ring.index_select(0, stacks.flatten()).unflatten(0, stacks.shape) for ring in self.frames))
 
     def reprioritize(self, slots: Tensor, td_errors: Tensor) -> None:
         """priority = (|TD error| + eps)^alpha. A NaN is left for the loss to report."""
@@ -462,7 +470,7 @@ def weighted_huber(q: Tensor, targets: Tensor, weights: Tensor, delta: float) ->
 
 
 def update(
-    args: Args, network: QNetwork, target: QNetwork, optimizer: torch.optim.Optimizer, batch: Batch
+    args: Args, network: QNetwork, target: QNetwork, optimizer: torch.optim.Optimizer, batch: Batch, lr: float
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """One gradient step. Returns the TD errors and the metrics."""
     with torch.no_grad():
@@ -472,6 +480,7 @@ def update(
     q = network(batch.obs).gather(1, batch.actions.unsqueeze(1)).squeeze(1)
     loss = weighted_huber(q, targets, batch.weights, args.huber_delta)
 
+    optimizer.param_groups[0]["lr"] = lr
     optimizer.zero_grad()
     loss.backward()
     grad_norm = clip_gradients(network.parameters(), args.max_grad_norm)
@@ -487,6 +496,9 @@ def train(args: Args) -> None:
         optimizer = torch.optim.Adam(network.parameters(), args.learning_rate, eps=args.adam_eps, fused=True)
         replay = Replay(args, run.task, run.device)
         run.start(network, replay if args.checkpoint_replay else None, target=target, optimizer=optimizer)
+        learn = run.graphed(partial(update, args, network, target, optimizer), optimizer)
+        sample = run.graphed(replay.sample, on=replay.device)
+        reprioritize = run.graphed(replay.reprioritize, on=replay.device)
 
         total = args.total_timesteps
         warm_up = max(args.learning_starts, args.n_step * args.num_envs)  # the first returns take n steps to complete
@@ -500,22 +512,21 @@ def train(args: Args) -> None:
             epsilon = linear(args.start_e, args.end_e, run.step - warm_up, args.exploration_fraction * total)
             beta = linear(args.prioritized_replay_beta, 1.0, run.step, total)
             lr = learning_rate(args, run.step)
-            optimizer.param_groups[0]["lr"] = lr
             run.metrics.update({"charts/epsilon": epsilon, "charts/beta": beta, "charts/learning_rate": lr})
 
             actions = network.act(now.obs, epsilon, args.temperature)
-            now = envs.step(actions)
-            replay.add(actions, now)
-
+            envs.send(actions)  # the emulators run while the network learns
             for step in range(run.step + 1, run.step + args.num_envs + 1):
-                if step % args.train_frequency == 0 and replay.steps > warm_up:
-                    batch = replay.sample(beta, run.device)
-                    td_errors, metrics = update(args, network, target, optimizer, batch)
-                    replay.reprioritize(batch.slots, td_errors)
+                if step % args.train_frequency == 0 and replay.steps + args.num_envs > warm_up:
+                    batch = sample(beta)
+                    td_errors, metrics = learn(upload(batch, run.device), lr)
+                    reprioritize(batch.slots, td_errors)
                     run.metrics.update(metrics)
                 if step % args.target_network_frequency == 0:
                     for old, new in zip(target.parameters(), network.parameters(), strict=True):
                         old.lerp_(new.detach(), args.tau)
+            now = envs.receive()
+            replay.add(actions, now)
             run.record(args.num_envs, now.games)
 
         if args.export_replay:

@@ -93,14 +93,17 @@ class Emulators:
             self.screen: np.ndarray = self.twin.reset(seed=None if seeds is None else seeds[:1])[0]
         return self.frames(stacks)
 
-    def step(self, actions: np.ndarray) -> tuple[Arrays, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    def send(self, actions: np.ndarray) -> None:
+        self.ale.send(actions)
+        if self.twin:
+            self.screen = self.twin.step(actions[:1])[0]
+
+    def receive(self) -> tuple[Arrays, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Frames, rewards, terminated, truncated, and where a life was lost."""
-        stacks, rewards, terminated, _, info = self.ale.step(actions)
+        stacks, rewards, terminated, _, info = self.ale.recv()
         # Some games show no lives for a few frames before they end; the ending itself counts for that life.
         life_lost = (info["lives"] < self.lives) & (info["lives"] > 0)
         self.lives = info["lives"]
-        if self.twin:
-            self.screen = self.twin.step(actions[:1])[0]
         return self.frames(stacks), rewards, terminated, info["episode_frame_number"] > self.last_frame, life_lost
 
     def render(self) -> np.ndarray:

@@ -2,12 +2,11 @@
 
 import contextlib
 import ctypes
-import math
 import os
 import resource
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 import torch
@@ -19,6 +18,8 @@ from common.flags import Flags
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_LIST = Path("/proc/self/cgroup")
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+ONEDNN = torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()
+Tensors = TypeVar("Tensors", bound=Any)
 
 
 def cgroups(controller: str) -> Iterator[Path]:
@@ -83,14 +84,24 @@ def pick_device(args: Flags, cpu_only: bool = False) -> torch.device:
     given = f"--device {name}" if args.device else "--cuda"
     if args.cuda is not None and args.cuda != name.startswith("cuda"):
         raise Refused(f"{given} contradicts {'--cuda' if args.cuda else '--no-cuda'}; give one of them")
-    if cpu_only and name != "cpu":
+    if cpu_only and (name != "cpu" or args.cudagraphs):
+        given = "--cudagraphs" if args.cudagraphs else given
         raise Refused(f"this is a CPU algorithm, whose workers share weights in host memory; drop {given}")
+    if args.cudagraphs and not name.startswith("cuda"):
+        raise Refused(f"--cudagraphs needs a CUDA device, and this run's is {name}; drop it")
     try:
         torch.zeros(1, device=name).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0].split(". ")[0]
         raise Refused(f"{given} cannot be used here ({reason}); try --device cpu") from None
     return torch.device(name)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """In its hardware. Any device can emulate it, slowly."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 @contextlib.contextmanager
@@ -112,7 +123,20 @@ def arithmetic(threads: int) -> Iterator[None]:
 
 
 def autocast(precision: str, device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    return torch.autocast(device.type, torch.bfloat16) if precision == "bfloat16" else contextlib.nullcontext()
+    if precision == "bfloat16":
+        return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)  # a CUDA graph cannot hold the cache
+    return contextlib.nullcontext()
+
+
+def upload(tensors: Tensors, device: torch.device) -> Tensors:
+    """A tensor, or a named tuple of them, on `device`.
+
+    Through pinned memory, the host waits neither for the copy nor for the GPU's earlier work.
+    """
+    if not isinstance(tensors, Tensor):
+        return type(tensors)(*(upload(part, device) for part in tensors))
+    pin = tensors.is_cpu and device.type == "cuda"
+    return (tensors.contiguous().pin_memory() if pin else tensors).to(device, non_blocking=pin)
 
 
 def clip_gradients(weights: Iterable[Tensor], max_norm: float) -> Tensor:
@@ -129,14 +153,9 @@ def clip_gradients(weights: Iterable[Tensor], max_norm: float) -> Tensor:
 
 
 class Dense(nn.Linear):
-    """nn.Linear, quicker for a large layer on several CPU threads.
-
-    Left alone, every thread reads all of the weights, for its part of the batch. Here each takes a part of the weights.
-    """
+    """nn.Linear, with a large float32 layer on a CPU left to oneDNN: torch's default takes twice as long on Zen 5."""
 
     def forward(self, x: Tensor) -> Tensor:
-        parts = math.gcd(torch.get_num_threads(), self.out_features)
-        if not x.is_cpu or parts == 1 or self.weight.numel() < 2**18:
-            return super().forward(x)
-        products = torch.bmm(self.weight.view(parts, -1, self.in_features), x.T.expand(parts, -1, -1))
-        return products.flatten(0, 1).T.contiguous() + self.bias
+        if x.is_cpu and self.weight.numel() >= 2**18 and ONEDNN and not torch.is_autocast_enabled("cpu"):
+            return super().forward(x.to_mkldnn()).to_dense()
+        return super().forward(x)

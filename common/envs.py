@@ -70,9 +70,16 @@ class Envs:
     """One environment for each seed. A game that ends restarts within the same step, so no transition is false."""
 
     def __init__(
-        self, task: Task, seeds: np.ndarray, cores: int = 1, training: bool = True, film: bool = False
+        self,
+        task: Task,
+        seeds: np.ndarray,
+        cores: int = 1,
+        training: bool = True,
+        film: bool = False,
+        overlap: bool = True,
     ) -> None:
-        self.args, self.count = task.args, len(seeds)
+        """Without `overlap` a step waits for `receive`, which is quicker when the caller needs every core meanwhile."""
+        self.args, self.count, self.overlap = task.args, len(seeds), overlap
         self.backend: Emulators | Groups
         if task.atari_options:
             self.backend = Emulators(task.args, task.atari_options, seeds, cores, film)
@@ -90,7 +97,19 @@ class Envs:
         return TimeStep(obs, torch.zeros(self.count), never, never, ~never, obs, [])
 
     def step(self, actions: Tensor) -> TimeStep:
-        frames, rewards, terminated, truncated, life_lost = self.backend.step(actions.cpu().numpy())
+        self.send(actions)
+        return self.receive()
+
+    def send(self, actions: Tensor) -> None:
+        """Begin a step. Until `receive`, the emulators run beside whatever the caller does."""
+        self.actions = actions.cpu().numpy()
+        if self.overlap:
+            self.backend.send(self.actions)
+
+    def receive(self) -> TimeStep:
+        if not self.overlap:
+            self.backend.send(self.actions)
+        frames, rewards, terminated, truncated, life_lost = self.backend.receive()
         self.scores += rewards
         self.lengths += 1
         rewards = (rewards.clip(-1, 1) if self.args.clip_rewards else rewards) * self.args.reward_scale

@@ -7,17 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from common import envs
-from common.envs import Envs, TimeStep
+from common.envs import Envs
+from common.observations import Obs
 from common.task import ENDLESS_GAME_STEPS, Task
 from common.video import Film, Window
 
 MOST_ENVS = 10  # the same on every machine, so that the games are too
 
-Policy = Callable[[TimeStep], Tensor]
+Policy = Callable[[Obs, Tensor], Tensor]  # actions, from observations and whether each is the first of a game
 
 
 class Agent(Protocol):
@@ -77,23 +79,36 @@ def evaluate(
     with envs.own_randomness(seeds[-1].item()), torch.no_grad(), contextlib.ExitStack() as stack:
         agent.train(False)
         stack.callback(agent.train)
-        games = Envs(task, seeds[:-1], cores, training=False, film=args.capture_video or args.render)
-        stack.callback(games.close)
-        film = Film(video_stem, games.backend.fps)
+        # Emulators run on threads of their own, so each can be a team of one, which stops when it has played its games.
+        rosters = np.array_split(range(count), count if task.atari_options else 1)
+        teams = [
+            Envs(task, seeds[roster], cores, training=False, film=0 in roster and (args.capture_video or args.render))
+            for roster in rosters
+        ]
+        for team in teams:
+            stack.callback(team.close)
+        camera = teams[0].backend
+        film = Film(video_stem, camera.fps)
         viewers: list[Film | Window] = [film] if args.capture_video else []
-        viewers += [Window(args.env_id, games.backend.fps)] if args.render else []
+        viewers += [Window(args.env_id, camera.fps)] if args.render else []
         for viewer in viewers:
             stack.callback(viewer.close)
 
-        now = games.reset()
-        while any(len(played) < quota for played, quota in zip(scores, quotas, strict=True)):
+        latest = [team.reset() for team in teams]
+        while busy := [i for i, roster in enumerate(rosters) if any(len(scores[env]) < quotas[env] for env in roster)]:
             poll()
+            obs = Obs(*map(torch.cat, zip(*(now.obs for now in latest), strict=True)))
+            first = torch.cat([now.first for now in latest])
             for viewer in viewers if len(scores[0]) < quotas[0] else []:
-                if now.first[0]:
+                if first[0]:
                     viewer.cut()
-                viewer.add(games.backend.render())
-            now = games.step(policy(now))
-            for game in now.games:
-                scores[game.env].append(game.score)
+                viewer.add(camera.render())
+            actions = policy(obs, first).cpu().split([team.count for team in teams])
+            for i in busy:
+                teams[i].send(actions[i])
+            for i in busy:
+                latest[i] = teams[i].receive()
+                for game in latest[i].games:
+                    scores[rosters[i][game.env]].append(game.score)
     returns = [score for played, quota in zip(scores, quotas, strict=True) for score in played[:quota]]
     return Evaluation(returns, film.paths)

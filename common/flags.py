@@ -63,8 +63,10 @@ class Flags:
     """insist on CUDA, or on the CPU; if None, CUDA if there is one"""
     device: Annotated[str | None, FREE] = None
     """any torch device, such as cuda:1 or mps"""
-    precision: Literal["float32", "bfloat16"] = "float32"
-    """of the trunk's arithmetic; weights, heads and losses stay in float32"""
+    cudagraphs: Annotated[bool, FREE] = False
+    """capture the update as a CUDA graph; this has not yet been run on a GPU"""
+    precision: Literal["float32", "bfloat16", "auto"] = "float32"
+    """of the trunk's arithmetic, not of weights, heads or losses; auto is bfloat16 for images if the hardware has it"""
     checkpoint_frequency: Annotated[Count, FREE] = 100_000
     """steps between checkpoints; 0 saves only when the run ends or is stopped"""
     keep_checkpoints: Annotated[Size, FREE] = 5

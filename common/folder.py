@@ -103,7 +103,8 @@ def git_commit(script: Path) -> str | None:
 class Folder:
     """Nothing is written before `create`, so input that is refused leaves no trace."""
 
-    def __init__(self, args: flags.Flags) -> None:
+    def __init__(self, args: flags.Flags, bfloat16: bool) -> None:
+        """`bfloat16` is what --precision auto comes to in a new run. A resumed one keeps its first precision."""
         self.args, self.script = args, script_path(args).stem
         sweep_run = os.environ.get("WANDB_RUN_ID") if "WANDB_SWEEP_ID" in os.environ else None
         unique = f"{args.env_id}__{args.exp_name}__{args.seed}__{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
@@ -111,6 +112,8 @@ class Folder:
         args.run_dir = str(self.path)
         self.lock: IO[str] | None = None
         self.config = read_config(self.path, self.script)
+        if args.precision == "auto":
+            args.precision = self.config["precision"] if self.config else "bfloat16" if bfloat16 else "float32"
         if self.config:
             self.claim()
             self.refuse_changes(self.config)

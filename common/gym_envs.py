@@ -1,5 +1,6 @@
 """Every Gymnasium task that is not Atari: stepped here, or shared among processes when it is slow."""
 
+import functools
 import importlib
 import itertools
 import os
@@ -151,22 +152,27 @@ class Groups:
         self.no_lives = np.zeros(len(seeds), bool)
         self.fps = (self.group.envs[0].metadata.get("render_fps") or 30) / args.frame_skip
 
-    def call(self, method: str, argument: np.ndarray) -> Outcome:
+    def send(self, argument: np.ndarray, method: str = "step") -> None:
+        """The children begin now. This process does its own share in `answers`."""
         for child, share in zip(self.children, self.there, strict=True):
             child.send((method, argument[share]))
-        answers = [getattr(self.group, method)(argument[self.here]), *(child.receive() for child in self.children)]
+        self.own_share = functools.partial(getattr(self.group, method), argument[self.here])
+
+    def answers(self) -> Outcome:
+        answers = [self.own_share(), *(child.receive() for child in self.children)]
         return tuple(np.concatenate(parts) for parts in zip(*answers, strict=True)) if self.children else answers[0]
 
     def reset(self, mask: np.ndarray) -> Arrays:
         self.stacks = self.stacks[0].copy(), self.stacks[1].copy()  # the caller keeps the last ones
-        for stack, frames in zip(self.stacks, self.call("reset", mask), strict=True):
+        self.send(mask, "reset")
+        for stack, frames in zip(self.stacks, self.answers(), strict=True):
             stack[mask] = 0
             stack[mask, -1] = frames
         return self.stacks
 
-    def step(self, actions: np.ndarray) -> tuple[Arrays, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    def receive(self) -> tuple[Arrays, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Frames, rewards, terminated, truncated, and where a life was lost."""
-        images, vectors, rewards, terminated, truncated = self.call("step", actions)
+        images, vectors, rewards, terminated, truncated = self.answers()
         self.stacks = (
             np.concatenate([self.stacks[0][:, 1:], images[:, None]], axis=1),
             np.concatenate([self.stacks[1][:, 1:], vectors[:, None]], axis=1),

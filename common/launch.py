@@ -13,6 +13,11 @@ from common.flags import AnyFlags, Presets
 from common.run import check_input
 from common.task import Task
 
+CHOSEN_ANEW = (  # by --eval-only
+    *("cuda", "device", "cudagraphs"),
+    *("capture_video", "render", "track", "tensorboard", "eval_frequency", "stop_at"),
+)
+
 
 def launch(
     train: Callable[[AnyFlags], None],
@@ -45,12 +50,14 @@ def evaluate_run(given: AnyFlags, make_network: Callable[[AnyFlags, Task], Any],
 
     # The task, the network and the way of playing are the run's. The device and the outputs are chosen anew.
     trained = flags.from_json(cls, config)
-    for name in ("cuda", "device", "capture_video", "render", "track", "tensorboard", "eval_frequency", "stop_at"):
-        trained.pop(name)
+    for name in CHOSEN_ANEW:
+        trained.pop(name, None)
     trained["eval_episodes"] = trained["eval_episodes"] or cls.eval_episodes
     args = flags.parse(cls, sys.argv[1:], trained)
     if args.track or args.tensorboard:
         raise Refused("--eval-only writes to the run's folder alone; drop --track and --tensorboard")
+    if args.precision == "auto":
+        args.precision = config["precision"]
     task = check_input(args)
     network = make_network(args, task).to(device.pick_device(args, cpu_only))
 

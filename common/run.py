@@ -8,18 +8,20 @@ import shlex
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from common import checkpoint, device, envs, flags, folder, video
 from common.checkpoint import Checkpoints, Ring, Stateful
 from common.envs import Envs, Game
 from common.errors import Failed, Refused
 from common.evaluate import Evaluation, evaluate, protocol
+from common.graphs import Graphed
 from common.logger import Logger
 from common.processes import StopRequest
 from common.task import Task, find_task
@@ -67,7 +69,7 @@ class Run:
         args.exp_name = args.exp_name or folder.script_path(args).stem
         args.track = args.track or "WANDB_SWEEP_ID" in os.environ
         self.needs_run_dir = args.run_dir is None
-        self.folder = folder.Folder(args)
+        self.folder = folder.Folder(args, bool(self.task.layout.images) and device.has_bfloat16(self.device))
         self.path = self.folder.path
         self.checkpoints = Checkpoints(self.path, args.keep_checkpoints)
         self.last_step = args.stop_at or args.total_timesteps
@@ -133,7 +135,15 @@ class Run:
     def make_envs(self) -> Envs:
         """The training environments. A run that is resumed gets new games, not its first ones again."""
         seeds = envs.seeds(self.args.num_envs, self.args.seed, envs.TRAINING, self.step)
-        return self.stack.enter_context(contextlib.closing(Envs(self.task, seeds, self.cores)))
+        overlap = self.device.type != "cpu" or torch.get_num_threads() < self.cores
+        return self.stack.enter_context(contextlib.closing(Envs(self.task, seeds, self.cores, overlap=overlap)))
+
+    def graphed(
+        self, function: Callable[..., Any], optimizer: Optimizer | None = None, on: torch.device | None = None
+    ) -> Callable[..., Any]:
+        """`function` as a CUDA graph with --cudagraphs, unless its tensors are `on` the host. Use after `start`."""
+        on = on or self.device
+        return Graphed(function, on, optimizer) if self.args.cudagraphs and on == self.device else function
 
     @property
     def seconds(self) -> float:

@@ -51,7 +51,7 @@ def test_a_policy_that_never_fires_is_cut_at_the_frame_cap(tmp_path):
         def policy(self):
             return self.play, "idle"
 
-        def play(self, now):
+        def play(self, obs, first):
             self.steps += 1
             return NOOP
 

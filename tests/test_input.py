@@ -78,6 +78,8 @@ BAD = [
     (A3C, "--gae-lambda 1.5", "--gae-lambda must be from 0 to 1"),
     (A3C, "--num-workers 5", "more than --num-envs 4"),
     (A3C, "--cuda", "CPU algorithm"),
+    (A3C, "--cudagraphs", "drop --cudagraphs"),
+    (DQN, "--cudagraphs", "needs a CUDA device"),
     (ADQN, "--num-workers 5", "more than --num-envs 4"),
     (ADQN, "--num-steps 0", "--num-steps must be 1 or more"),
     (ADQN, "--cuda --device cuda:1", "CPU algorithm"),

@@ -5,15 +5,16 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from gymnasium import spaces
 from helpers import A2C, A3C, ADQN, DQN, SCRIPTS, column, each, task_for, train
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 from torch import nn, tensor
 
-from common.device import Dense, arithmetic, clip_gradients
+from common.device import Dense, clip_gradients
 from common.envs import Envs, TimeStep, seeds
-from common.observations import Obs
+from common.observations import Inputs, Layout, Obs
 
 CPU = torch.device("cpu")
 
@@ -74,7 +75,7 @@ def test_importance_weights_multiply_their_own_losses():
     replay.reprioritize(slots, tensor([1.0, 2, 3, 4]))
     replay.priorities.sample = lambda count: slots
     errors = (2 * tensor([1.0, 4, 9, 16])).sqrt()
-    assert DQN.weighted_huber(torch.zeros(4), errors, replay.sample(1.0, CPU).weights, math.inf) == pytest.approx(2.5)
+    assert DQN.weighted_huber(torch.zeros(4), errors, replay.sample(1.0).weights, math.inf) == pytest.approx(2.5)
 
 
 @pytest.mark.parametrize(("delta", "expected"), [(1, 2.5), (2, 4), (math.inf, 4.5)])
@@ -88,8 +89,8 @@ def test_double_q_target(flag, expected):
     args, network, target, replay = dqn_parts(f"--no-dueling {flag}")
     for net, q in ((network, [1.0, 2.0]), (target, [10.0, 3.0])):
         net.actions.load_state_dict({"weight": torch.zeros(2, 32), "bias": tensor(q)})
-    batch = replay.sample(1.0, CPU)._replace(returns=torch.zeros(32), discounts=torch.ones(32))
-    td_errors, _ = DQN.update(args, network, target, torch.optim.SGD(network.parameters(), 0), batch)
+    batch = replay.sample(1.0)._replace(returns=torch.zeros(32), discounts=torch.ones(32))
+    td_errors, _ = DQN.update(args, network, target, torch.optim.SGD(network.parameters(), 0), batch, 0.0)
     assert (td_errors + tensor([1.0, 2.0])[batch.actions] == expected).all()
 
 
@@ -111,13 +112,13 @@ def test_with_everything_off_it_is_plain_dqn():
         twin.load_state_dict(dict(zip(twin.state_dict(), ours.state_dict().values(), strict=True)))
         return twin
 
-    online, frozen, batch = plain(network), plain(target), replay.sample(0.4, CPU)
+    online, frozen, batch = plain(network), plain(target), replay.sample(0.4)
     assert set(batch.discounts.tolist()) == {0, tensor(0.99).item()}
     y = batch.returns + 0.99 * (batch.discounts > 0) * frozen(batch.next_obs.image[..., 0] / 255).max(1).values.detach()
     loss = F.smooth_l1_loss(online(batch.obs.image[..., 0] / 255)[range(32), batch.actions], y)
     loss.backward()
 
-    _, metrics = DQN.update(args, network, target, torch.optim.SGD(network.parameters(), 0), batch)
+    _, metrics = DQN.update(args, network, target, torch.optim.SGD(network.parameters(), 0), batch, 0.0)
     assert metrics["losses/td_loss"].item() == pytest.approx(loss.item(), rel=1e-5)
     for ours, theirs in zip(network.parameters(), online.parameters(), strict=True):
         assert (ours.grad - theirs.grad).norm() < 1e-3 * theirs.grad.norm()
@@ -125,7 +126,7 @@ def test_with_everything_off_it_is_plain_dqn():
 
 def test_dueling_q_values_average_to_the_value():
     _, network, _, replay = dqn_parts("")
-    obs = replay.sample(1.0, CPU).obs
+    obs = replay.sample(1.0).obs
     assert torch.allclose(network(obs).mean(1), network.value(network.trunk(obs)[:, :32])[:, 0], atol=1e-6)
 
 
@@ -139,26 +140,22 @@ def test_the_update_reads_nothing_back_to_the_host(monkeypatch):
     replay.start(envs.reset())
     for _ in range(4):
         replay.add(actions, envs.step(actions))
-    batch = replay.sample(0.5, meta)
-    td_errors, metrics = DQN.update(args, network, target, torch.optim.SGD(network.parameters(), 0.1), batch)
+    batch = replay.sample(0.5)
+    td_errors, metrics = DQN.update(args, network, target, torch.optim.SGD(network.parameters(), 0.1), batch, 0.0)
     replay.reprioritize(batch.slots, td_errors)
     assert td_errors.shape == (32,)
     assert all(value.is_meta for value in metrics.values())
 
 
-def test_a2cs_update_reads_nothing_back_to_the_host():
-    task = task_for(A2C, "--env-id BreakoutNoFrameskip-v4 --noisy --norm-adv")
+@pytest.mark.parametrize("graphs", ["", "--cudagraphs"])
+def test_a2cs_update_reads_nothing_back_to_the_host(graphs):
+    task = task_for(A2C, f"--env-id BreakoutNoFrameskip-v4 --noisy --norm-adv {graphs}")
     network = A2C.ActorCritic(task.args, task).to("meta")
     optimizer, obs = A2C.make_optimizer(task.args, network), Envs(task, seeds(2, 0)).reset().obs
-    logits, values = network.heads(torch.stack([network.trunk.see(obs)] * 3))
-    ended = values > 0
-    steps = A2C.Rollout(
-        logits, values, A2C.sample(logits[0]).expand(3, 2), values.detach(), ended, ended, values.detach()
-    )
-    loss, metrics = A2C.actor_critic_loss(task.args, steps, A2C.gae(steps, values[0].detach(), 0.9, 0.9))
-    loss.backward()
-    assert clip_gradients(network.parameters(), 0.5).is_meta
-    optimizer.step()
+    seen = [obs if graphs else network.trunk.see(obs) for _ in range(3)]
+    numbers = torch.zeros(3, 2, device="meta")
+    outcomes = [numbers.long(), numbers, numbers.bool(), numbers.bool(), numbers]
+    metrics = A2C.update(task.args, network, optimizer, seen, outcomes, obs, torch.zeros((), device="meta"))
     assert all(value.is_meta for value in metrics.values())
 
 
@@ -279,11 +276,22 @@ def test_rewards_are_scaled_by_all_returns_so_far():
         assert torch.allclose(scaled, reward / torch.cat(history).std(correction=0), rtol=1e-4)
 
 
-def test_dense_is_linear():
-    layer, x = Dense(1024, 512), torch.randn(32, 1024)
-    with arithmetic(threads=2):
-        assert torch.allclose(layer(x), F.linear(x, layer.weight, layer.bias), atol=1e-5)
-    torch.set_num_threads(1)
+@pytest.mark.parametrize("rows", [1, 32])
+def test_dense_is_linear(rows):
+    layer, x = Dense(1024, 512), torch.randn(rows, 1024, requires_grad=True)
+    ours, theirs = (
+        (y, *torch.autograd.grad(y.square().sum(), [x, *layer.parameters()]))
+        for y in (layer(x), F.linear(x, layer.weight, layer.bias))
+    )
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+@given(st.integers(1, 3), st.integers(1, 5), st.sampled_from([1, 3]))
+def test_the_network_gets_every_frame_as_channels(count, stack, colours):
+    layout, mean = Layout(spaces.Box(0, 255, (36, 40, colours), "uint8")), torch.rand(36, 40, colours)
+    frames = torch.randint(256, (count, stack, 36, 40, colours), dtype=torch.uint8)
+    expected = (frames - mean).permute(0, 4, 1, 2, 3).flatten(1, 2) * 4 / 255
+    torch.testing.assert_close(Inputs(layout, stack, mean).image(Obs(frames, None)), expected)
 
 
 def test_final_epsilons_follow_the_paper():
@@ -296,7 +304,7 @@ def test_final_epsilons_follow_the_paper():
 
 def test_bfloat16_changes_the_arithmetic_and_little_else():
     _, network, _, replay = dqn_parts("")
-    lower, obs = copy.deepcopy(network), replay.sample(1.0, CPU).obs
+    lower, obs = copy.deepcopy(network), replay.sample(1.0).obs
     lower.trunk.precision = "bfloat16"
     assert lower(obs).dtype == torch.float32
     assert 0 < (lower(obs) - network(obs)).abs().max() < 0.02

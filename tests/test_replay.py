@@ -43,7 +43,7 @@ def test_draws_follow_the_priorities(alpha):
     replay = filled(f"--env-id probes:Constant-v0 --n-step 1 --batch-size 100 --prioritized-replay-alpha {alpha}", 37)
     errors = torch.rand(37) * 5 + 0.1
     replay.reprioritize(torch.arange(37), -errors)
-    batches = [replay.sample(0.7, CPU) for _ in range(1000)]
+    batches = [replay.sample(0.7) for _ in range(1000)]
     counts = torch.cat([batch.slots for batch in batches]).bincount()
     chances = (errors.double() + 1e-6) ** alpha
     chances /= chances.sum()
@@ -69,7 +69,8 @@ def test_sums_do_not_drift_and_no_empty_slot_is_drawn():
         priorities.set(torch.randperm(6001)[:1000], 10 ** (torch.rand(1000, dtype=torch.float64) * 12 - 6))
         assert (priorities.slots[priorities.sample(64)] > 0).all()
     assert priorities.sums.sum().item() == pytest.approx(priorities.slots.sum().item(), rel=1e-13)
-    priorities.set(torch.arange(6001), 1e-6)  # running totals would keep the rounding errors of the large ones
+    priorities.set(torch.arange(6001), torch.tensor(1e-6, dtype=torch.float64))
+    # Running totals would keep the rounding errors of the large ones.
     assert priorities.sums.sum().item() == pytest.approx(6001e-6, rel=1e-12)
 
 
@@ -181,7 +182,7 @@ def test_sampled_stacks_are_what_the_agent_saw(settings):
         replay.add(*world.step())
         stored.update(replay.arrays()["actions"].tolist())
         if step >= task.args.n_step:
-            world.check(replay.sample(1.0, CPU))
+            world.check(replay.sample(1.0))
     assert replay.count > replay.size
     assert len(replay.pinned) <= replay.size
     if not task.args.keep_positive:  # none was lost on the way in
@@ -206,7 +207,7 @@ def test_a_saved_buffer_comes_back_whole_and_goes_on(tmp_path_factory, settings,
             assert torch.equal(replay.priorities.sums, before.priorities.sums)
             replay.start(world.reset())  # the naive record already has the waiting steps as truncations
             for _ in range(10):
-                world.check(replay.sample(1.0, CPU))
+                world.check(replay.sample(1.0))
 
 
 def test_rewarded_transitions_stay_with_the_given_chances():

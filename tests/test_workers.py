@@ -156,7 +156,7 @@ def test_evaluation_starts_each_game_with_a_blank_memory(monkeypatch, script):
     network.register_forward_hook(lambda _, __, output: outputs.append(output[0]))
     (play, _), now = network.policy(), games.reset()
     for _ in range(8):
-        now = games.step(play(now))
+        now = games.step(play(now.obs, now.first))
     assert same(outputs[:4], outputs[4:])
 
 

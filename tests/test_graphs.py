@@ -1,0 +1,91 @@
+"""A graphed update equals the eager one: on a GPU if there is one, and always on a stand-in for CUDA graphs."""
+
+import pytest
+import torch
+from helpers import A2C, DQN, checkpoints, load, train
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from common import device, run
+from common.graphs import Graphed
+
+CPU = torch.device("cpu")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+class Tape(TorchDispatchMode):
+    """Repeats operators on the very tensors and numbers that they first had, as a graph does."""
+
+    def __init__(self):
+        super().__init__()
+        self.operators, self.plays = [], 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        assert operator is not torch.ops.aten._local_scalar_dense.default, "a graph cannot read a tensor back"
+        outputs = operator(*args, **kwargs or {})
+        if operator.namespace == "aten":
+            self.operators.append((operator, args, kwargs or {}, outputs))
+        return outputs
+
+    @torch.no_grad()
+    def play(self):
+        self.plays += 1
+        for operator, args, kwargs, outputs in self.operators if self.plays > 1 else []:  # recording was the first
+            for old, new in zip(tree_leaves(outputs), tree_leaves(operator(*args, **kwargs)), strict=True):
+                if isinstance(old, Tensor) and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+
+class Taped(Graphed):
+    def aside(self, arguments):
+        return self.function(*arguments)
+
+    def capture(self, arguments):
+        with Tape() as tape:
+            outputs = self.function(*arguments)
+        return tape.play, outputs
+
+
+@pytest.mark.parametrize("where", ["stand-in", pytest.param("--cuda", marks=needs_gpu)])
+@pytest.mark.parametrize(
+    ("script", "extra"),
+    [
+        (DQN, "--target-network-frequency 24"),
+        (DQN, "--target-network-frequency 24 --env-id PongNoFrameskip-v4 --network tiny --batch-size 8"),
+        pytest.param(DQN, "--target-network-frequency 24 --exp-name host-buffer", marks=needs_gpu),
+        (A2C, "--num-steps 2 --noisy --norm-adv --max-episode-steps 7"),
+        (A2C, "--num-steps 2 --optimizer adam --env-id PongNoFrameskip-v4 --network tiny"),
+    ],
+)
+def test_graphs_change_nothing_through_target_updates_a_falling_rate_and_a_resume(monkeypatch, where, script, extra):
+    replays, call = [], Graphed.__call__
+    monkeypatch.setattr(
+        Graphed, "__call__", lambda self, *given: replays.append(bool(self.replay)) or call(self, *given)
+    )
+    if "host-buffer" in extra:
+        monkeypatch.setattr(DQN, "place_buffer", lambda *_: CPU)
+    if where == "stand-in":
+        where = ""
+        monkeypatch.setattr(run, "Graphed", Taped)
+        monkeypatch.setattr(device, "pick_device", lambda *_: CPU)
+        monkeypatch.setattr(script, "clip_gradients", nn.utils.clip_grad_norm_)  # as on a GPU
+
+    for name in ("--no-cudagraphs", "--cudagraphs"):
+        for stop in (120, 200):
+            schedule = f"--anneal-lr --learning-rate 1e-3 --total-timesteps 200 --stop-at {stop}"
+            train(script, f"{extra} {schedule} {where} {name} --run-dir run{name}")
+    eager, graphed = (load(checkpoints(f"run{name}")[-1]) for name in ("--no-cudagraphs", "--cudagraphs"))
+    assert sum(replays) >= 15
+    for part in {"network", "target"} & set(eager):
+        torch.testing.assert_close(graphed[part], eager[part], atol=2e-5, rtol=0)
+    if script is DQN:
+        torch.testing.assert_close(graphed["replay"]["tables"], eager["replay"]["tables"], atol=1e-3, rtol=0)
+
+
+@needs_gpu
+def test_an_upload_is_whole_even_if_its_source_changes_at_once():
+    source = torch.arange(2**22)
+    uploaded = device.upload(source, torch.device("cuda"))
+    source.zero_()
+    assert torch.equal(uploaded.cpu(), torch.arange(2**22))
