@@ -1,10 +1,13 @@
 """usage: atari-baselines SCRIPT [FLAGS]    train; SCRIPT --help lists the flags
        atari-baselines copy SCRIPT DIR   write a copy of the script and common/ to edit
+       atari-baselines grid [FLAGS]      run variants x games x seeds, here or on Slurm
+       atari-baselines report RUNS       write tables and plots from run folders
 
 SCRIPT is one of: dqn_per_nstep, a2c_atari, adqn_async, a3c_async
 """
 
 import os
+import runpy
 import shlex
 import shutil
 import sys
@@ -50,5 +53,9 @@ def main() -> None:
             copy(find(name), Path(folder))
         case ["copy", *_]:
             refuse("copy takes a script and a folder, as in: atari-baselines copy dqn_per_nstep my-paper")
+        case ["grid" | "report" as name, *flags]:
+            sys.path.insert(0, str(HERE))
+            sys.argv[1:] = flags
+            runpy.run_module(f"benchmark.{name}", run_name="__main__")
         case [name, *flags]:
             os.execv(sys.executable, [sys.executable, str(find(name)), *flags])

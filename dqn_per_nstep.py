@@ -61,6 +61,8 @@ from common.task import Task
 class Args(Flags):
     num_envs: Few = 4
     """environments that act at once; the number of steps for each update stays the same"""
+    split_cores: Annotated[bool, FREE] = False
+    """on a CPU, leave half of the cores to the emulators, which then run while the network learns"""
     network: Literal["nature", "small", "tiny"] = "nature"
     """the convolutions: those of Mnih et al. 2015, of Mnih et al. 2016, or a thin, quick set"""
     hidden_size: Few = 512
@@ -490,7 +492,7 @@ def update(
 
 
 def train(args: Args) -> None:
-    with Run(args, outputs=["replay.npz"] if args.export_replay else []) as run:
+    with Run(args, outputs=["replay.npz"] if args.export_replay else [], split_cores=args.split_cores) as run:
         network = run.prepare(QNetwork(args, run.task))
         target = copy.deepcopy(network).requires_grad_(False)
         optimizer = torch.optim.Adam(network.parameters(), args.learning_rate, eps=args.adam_eps, fused=True)

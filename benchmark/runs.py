@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import platform
+import re
 import shlex
 import subprocess
 import sys
@@ -41,6 +42,15 @@ def rows(run_dir: Path, key: str = "global_step") -> list[dict[str, float]]:
     path = run_dir / "metrics.jsonl"
     lines = path.read_text().split("\n")[:-1] if path.exists() else []
     return [json.loads(line) for line in lines if f'"{key}"' in line]
+
+
+def last_step(run_dir: Path) -> int:
+    path = run_dir / "metrics.jsonl"
+    if not path.exists():
+        return 0
+    with path.open("rb") as file:
+        file.seek(max(0, file.seek(0, 2) - 2000))
+        return int([0, *re.findall(rb'"global_step": (\d+),', file.read())][-1])
 
 
 def speed(run_dir: Path, after: int) -> float:

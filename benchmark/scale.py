@@ -12,6 +12,7 @@ from pathlib import Path
 import tyro
 
 from benchmark import runs
+from benchmark.runs import last_step
 
 # Random play fills the buffer. A game's last three slots hold no transition, hence the extra 2%.
 DQN = "dqn_per_nstep.py --no-cuda --eval-episodes 0 --exploration-fraction 0 --log-frequency 200"
@@ -23,15 +24,6 @@ def gigabytes(process: subprocess.Popen[str], measure: str) -> float:
     """VmRSS is the memory that a process has now, and VmHWM the most that it has had."""
     found = re.search(rf"{measure}:\s+(\d+) kB", Path(f"/proc/{process.pid}/status").read_text())
     return int(found[1]) * 1024 / 1e9 if found else 0.0
-
-
-def last_step(run_dir: Path) -> int:
-    path = run_dir / "metrics.jsonl"
-    if not path.exists():
-        return 0
-    with path.open("rb") as file:
-        file.seek(max(0, file.seek(0, 2) - 2000))
-        return int([0, *re.findall(rb'"global_step": (\d+),', file.read())][-1])
 
 
 def wait_for_step(process: subprocess.Popen[str], run_dir: Path, step: int) -> float:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium.envs.registration import EnvSpec
@@ -20,6 +21,12 @@ DEFAULTS = {
     "terminal_on_life_loss": True,
 }
 OPTIONS = {"repeat_action_probability": 0.0, "noop_max": 30, "use_fire_reset": True, "full_action_space": False}
+
+
+# ale-py has no v4 id for its newer games, of which Surround is one of the usual 57.
+for _spec in [spec for spec in gym.registry.values() if spec.namespace == "ALE"]:
+    if (_name := f"{_spec.name}NoFrameskip-v4") not in gym.registry:
+        gym.register(_name, _spec.entry_point, kwargs=_spec.kwargs | {"frameskip": 1, "repeat_action_probability": 0.0})
 
 
 def is_atari(spec: EnvSpec) -> bool:

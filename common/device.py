@@ -1,65 +1,20 @@
-"""The device, and the cores and memory that this job may use."""
+"""The device, and how torch computes on it."""
 
 import contextlib
 import ctypes
-import os
-import resource
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-import psutil
 import torch
 from torch import Tensor, nn
 
 from common.errors import Refused
 from common.flags import Flags
+from common.machine import free_memory
 
-CGROUP_ROOT = Path("/sys/fs/cgroup")
-CGROUP_LIST = Path("/proc/self/cgroup")
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 ONEDNN = torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()
 Tensors = TypeVar("Tensors", bound=Any)
-
-
-def cgroups(controller: str) -> Iterator[Path]:
-    """The folders of this process's control group and of its ancestors, in version 1 or 2: any may hold a limit."""
-    for line in CGROUP_LIST.read_text().splitlines() if CGROUP_LIST.exists() else []:
-        _, controllers, group = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            inner = Path(group.lstrip("/"))
-            yield from (CGROUP_ROOT / controllers / folder for folder in (inner, *inner.parents))
-
-
-def words(folder: Path, *names: str) -> list[str]:
-    """The words of whichever of these files exist."""
-    return [word for name in names if (folder / name).exists() for word in (folder / name).read_text().split()]
-
-
-def usable_cores() -> int:
-    """The least of the CPU affinity, any cgroup quota, and OMP_NUM_THREADS."""
-    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
-    for folder in cgroups("cpu"):
-        quota = words(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
-        if quota and quota[0].isdigit():
-            limits.append(int(quota[0]) // int(quota[1]))
-    if os.environ.get("OMP_NUM_THREADS", "").isdigit():
-        limits.append(int(os.environ["OMP_NUM_THREADS"]))
-    return max(1, min(limits))
-
-
-def free_memory() -> int:
-    """Bytes that this process can still take, within the machine, its container and `ulimit -v`."""
-    limits = [psutil.virtual_memory().available]
-    for folder in cgroups("memory"):
-        limit = words(folder, "memory.max", "memory.limit_in_bytes")
-        if limit and limit[0].isdigit():
-            stat = words(folder, "memory.stat")  # cached files give way when memory is needed, so they do not count
-            used = next((int(stat[stat.index(key) + 1]) for key in ("anon", "total_rss") if key in stat), 0)
-            limits.append(int(limit[0]) - used)
-    if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        limits.append(address_space - psutil.Process().memory_info().vms)
-    return max(0, min(limits))
 
 
 def place_buffer(rows: int, row_bytes: int, device: torch.device) -> torch.device:
@@ -136,7 +91,7 @@ def upload(tensors: Tensors, device: torch.device) -> Tensors:
     if not isinstance(tensors, Tensor):
         return type(tensors)(*(upload(part, device) for part in tensors))
     pin = tensors.is_cpu and device.type == "cuda"
-    return (tensors.contiguous().pin_memory() if pin else tensors).to(device, non_blocking=pin)
+    return cast(Tensors, (tensors.contiguous().pin_memory() if pin else tensors).to(device, non_blocking=pin))
 
 
 def clip_gradients(weights: Iterable[Tensor], max_norm: float) -> Tensor:

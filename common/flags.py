@@ -59,6 +59,8 @@ class Flags:
     """a label for the folder and for wandb; if None, the script's name"""
     run_dir: Annotated[str | None, FREE] = None
     """the run's folder; the same command with the same folder resumes; if None, a new one under runs/"""
+    dry_run: Annotated[bool, FREE] = False
+    """check the flags and the task, print the values in force as JSON, and train nothing"""
     cuda: Annotated[Switch, FREE] = None
     """insist on CUDA, or on the CPU; if None, CUDA if there is one"""
     device: Annotated[str | None, FREE] = None

@@ -100,6 +100,17 @@ def git_commit(script: Path) -> str | None:
     return answers[-1].stdout.decode().strip()
 
 
+def lock(file: IO[str], flag: str, path: Path) -> None:
+    """Claim the folder `path` until `file` is closed. The system frees it when this process ends, however it ends."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise Refused(f"{flag} {path} is in use by another process; stop that one, or choose another") from None
+    except OSError as error:  # some cluster file systems are mounted without locks
+        print(f"{path} cannot be locked ({error.strerror}): take care to start only one run in it")
+
+
 class Folder:
     """Nothing is written before `create`, so input that is refused leaves no trace."""
 
@@ -121,21 +132,12 @@ class Folder:
             raise Refused(f"--run-dir {self.path} has a {taken[0]} and no config.json; choose another folder")
 
     def claim(self) -> None:
-        """The system frees the lock when this process ends, however it ends."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self.lock = (self.path / ".lock").open("w")
         except OSError as error:
             raise Refused(f"--run-dir {self.path} cannot be written: {error.strerror}; choose another folder") from None
-        try:
-            fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self.release()
-            raise Refused(
-                f"--run-dir {self.path} is in use by another process; stop that one, or choose another"
-            ) from None
-        except OSError as error:  # some cluster file systems are mounted without locks
-            print(f"{self.path} cannot be locked ({error.strerror}): take care to start only one run in it")
+        lock(self.lock, "--run-dir", self.path)
 
     def refuse_changes(self, config: dict[str, Any]) -> None:
         cls, now = type(self.args), flags.to_json(self.args)

@@ -1,12 +1,15 @@
 """From a command line to an exit status."""
 
+import json
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from common import checkpoint, device, flags, folder
+import torch
+
+from common import checkpoint, device, flags, folder, machine
 from common.errors import Failed, Refused
 from common.evaluate import evaluate, protocol
 from common.flags import AnyFlags, Presets
@@ -29,15 +32,29 @@ def launch(
     """Train with the flags on the command line or, with --eval-only, evaluate the `network` of an earlier run."""
     try:
         given = flags.parse(cls, sys.argv[1:], {})
-        if given.eval_only:
+        args = flags.parse(cls, sys.argv[1:], presets[given.preset]) if presets[given.preset] else given
+        if args.dry_run:
+            describe(args, network)
+        elif args.eval_only:
             evaluate_run(given, network, cpu_only)
         else:
-            train(flags.parse(cls, sys.argv[1:], presets[given.preset]))
+            train(args)
     except (Refused, Failed) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, Refused) else 1)
     except KeyboardInterrupt:  # before the run began, so there is nothing to save
         sys.exit(130)
+
+
+def describe(args: AnyFlags, make_network: Callable[[AnyFlags, Task], Any]) -> None:
+    """--dry-run. The device is not checked, because the run may be meant for another machine."""
+    task = check_input(args)
+    sizes = {
+        "frame_bytes": task.layout.frame_bytes,
+        "weight_bytes": sum(weight.nbytes for weight in make_network(args, task).parameters()),
+        "gpus": torch.cuda.device_count(),
+    }
+    print(json.dumps(flags.to_json(args) | sizes))
 
 
 def evaluate_run(given: AnyFlags, make_network: Callable[[AnyFlags, Task], Any], cpu_only: bool) -> None:
@@ -71,7 +88,7 @@ def evaluate_run(given: AnyFlags, make_network: Callable[[AnyFlags, Task], Any],
         raise Refused(f"--eval-only: the run in {path} has saved no weights yet")
 
     print(task)
-    name, cores = f"step-{step}-at-{time.strftime('%Y%m%d-%H%M%S')}", device.usable_cores()
+    name, cores = f"step-{step}-at-{time.strftime('%Y%m%d-%H%M%S')}", machine.usable_cores()
     with device.arithmetic(task.threads(cores)):
         evaluation = evaluate(network, task, cores, path / "videos" / name)
     print(f"Evaluation at step {step:,}: {evaluation}")

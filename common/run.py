@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from common import checkpoint, device, envs, flags, folder, video
+from common import checkpoint, device, envs, flags, folder, machine, video
 from common.checkpoint import Checkpoints, Ring, Stateful
 from common.envs import Envs, Game
 from common.errors import Failed, Refused
@@ -59,11 +59,17 @@ class Run:
         run.finish()
     """
 
-    def __init__(self, args: flags.Flags, cpu_only: bool = False, outputs: Sequence[str] = ()) -> None:
-        """`outputs` names files that the script writes at the end, without which the run is not finished."""
+    def __init__(
+        self, args: flags.Flags, cpu_only: bool = False, outputs: Sequence[str] = (), split_cores: bool = False
+    ) -> None:
+        """`outputs` names files that the script writes at the end, without which the run is not finished.
+
+        With `split_cores`, torch leaves half of the cores to the environments.
+        """
         self.args, self.task = args, check_input(args)
         self.device = device.pick_device(args, cpu_only)
-        self.cores = device.usable_cores()
+        self.cores = machine.usable_cores()
+        self.threads = self.task.threads((self.cores + 1) // 2 if split_cores else self.cores)
         if args.tensorboard and not importlib.util.find_spec("tensorboard"):
             raise Refused("--tensorboard needs the package of that name: pip install tensorboard")
         args.exp_name = args.exp_name or folder.script_path(args).stem
@@ -93,7 +99,7 @@ class Run:
         self.stack = contextlib.ExitStack()
         self.stack.callback(self.folder.release)
         self.stop = self.stack.enter_context(StopRequest())
-        self.stack.enter_context(device.arithmetic(self.task.threads(self.cores)))
+        self.stack.enter_context(device.arithmetic(self.threads))
         if self.args.center_frames and not self.checkpoints.newest_first():
             self.task.mean_frame = envs.mean_frame(self.task)
         envs.seed_everything(self.args.seed)
@@ -135,8 +141,9 @@ class Run:
     def make_envs(self) -> Envs:
         """The training environments. A run that is resumed gets new games, not its first ones again."""
         seeds = envs.seeds(self.args.num_envs, self.args.seed, envs.TRAINING, self.step)
-        overlap = self.device.type != "cpu" or torch.get_num_threads() < self.cores
-        return self.stack.enter_context(contextlib.closing(Envs(self.task, seeds, self.cores, overlap=overlap)))
+        spare = self.cores - self.threads if self.device.type == "cpu" else self.cores  # while the network learns
+        cores = spare if spare and self.task.atari_options else self.cores
+        return self.stack.enter_context(contextlib.closing(Envs(self.task, seeds, cores, overlap=spare > 0)))
 
     def graphed(
         self, function: Callable[..., Any], optimizer: Optimizer | None = None, on: torch.device | None = None
@@ -289,6 +296,7 @@ class Run:
             "train_seconds": round(self.seconds, 4),
             "eval_returns": self.evaluate().returns if self.args.eval_episodes else [],
             "train_return_last100": self.logger.recent_score(100),
+            "stop_at": self.args.stop_at,
             "target_reached": self.target_reached,
             "protocol": protocol(self.network, self.task),
         }

@@ -184,7 +184,7 @@ def test_a_slow_task_is_shared_among_processes_with_the_same_result(monkeypatch)
     flags = "--env-id probes:Slow-v0 --num-envs 5 --total-timesteps 200 --eval-episodes 3"
     alone = train(A2C, f"{flags} --run-dir alone")
     assert len(list(Path().glob("pid-*"))) == 1
-    monkeypatch.setattr("common.device.usable_cores", lambda: 2)
+    monkeypatch.setattr("common.machine.usable_cores", lambda: 2)
     shared = train(A2C, flags)
     assert len(list(Path().glob("pid-*"))) == 3  # one more for training, and one for evaluation
     assert same(load(alone / "model.pt"), load(shared / "model.pt"))

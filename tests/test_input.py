@@ -13,7 +13,7 @@ from helpers import A2C, A3C, ADQN, DQN, command, each, main, read, run, small, 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common import device, flags
+from common import device, flags, machine
 from common.errors import Refused
 
 PONG = "--env-id PongNoFrameskip-v4"
@@ -158,8 +158,8 @@ def test_keyword_arguments_as_python_spells_them():
 def container(tmp_path_factory, monkeypatch):
     """Lays out control groups as the kernel does."""
     root = tmp_path_factory.mktemp("cgroup")
-    monkeypatch.setattr(device, "CGROUP_ROOT", root)
-    monkeypatch.setattr(device, "CGROUP_LIST", root / "self")
+    monkeypatch.setattr(machine, "CGROUP_ROOT", root)
+    monkeypatch.setattr(machine, "CGROUP_LIST", root / "self")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.delenv("OMP_NUM_THREADS")
 
@@ -194,7 +194,7 @@ CGROUPS = {
 def test_a_containers_limits_are_kept(container, capsys, kind):
     """R6 and R10."""
     container(CGROUPS[kind])
-    assert device.usable_cores() == 3
+    assert machine.usable_cores() == 3
     assert main(DQN, small(DQN, f"{PONG} --buffer-size 1e6")) == 2
     assert "--buffer-size 1000000 needs 7.1 GB and 1.0 GB is free; 140000 would fit" in capsys.readouterr().err
     train(DQN, f"{PONG} --buffer-size 140000 --total-timesteps 4")

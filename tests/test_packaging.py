@@ -47,10 +47,18 @@ def test_the_installed_command_trains_and_writes_a_copy_that_trains(monkeypatch,
     shutil.rmtree("source")
     monkeypatch.setenv("PYTHONPATH", str(Path("site").resolve()))
     installed, script = "site/bin/atari-baselines", DQN if source == "wheel" else A3C
-    words = small(script, "--env-id PongNoFrameskip-v4 --total-timesteps 80")
+    words = small(script, "--env-id PongNoFrameskip-v4 --total-timesteps 80 --max-episode-steps 10")
 
     assert run([installed, script.__name__, *words]).returncode == 0
     assert (read("run")["global_step"], read("run", "config.json")["git_commit"]) == (80, None)
+    if source == "wheel":
+        variant = ["--variant", "a", "a2c_atari --no-cuda --total-timesteps 80 --eval-episodes 1 --max-episode-steps 4"]
+        assert run([installed, "grid", *variant, "--games", "Pong", "--seeds", "1"]).returncode == 0
+        assert "| Pong | 0.00 (1) |" in Path("runs/grid/report/scores.md").read_text()
+    else:
+        assert run([installed, script.__name__, *words, "--run-dir", "scored", "--eval-episodes", "1"]).returncode == 0
+        assert run([installed, "report", "scored", "--out", "out"]).returncode == 0
+        assert "| Pong | 0.00 (1) |" in Path("out/scores.md").read_text()
     assert run([installed, "ppo"]).returncode == 2
     assert run([installed, "copy", script.__name__, "paper"]).returncode == 0
 

@@ -1,0 +1,168 @@
+"""The runs of a grid: their commands, folders and needs, all checked before the first one starts."""
+
+import difflib
+import functools
+import hashlib
+import json
+import re
+import shlex
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ale_py
+import gymnasium as gym
+
+from benchmark.games import SETS, atari_game
+from benchmark.job import Job
+from benchmark.runs import ROOT
+from common.errors import Refused
+
+OWN_FLAGS = {
+    "--env-id": "give --games",
+    "--seed": "give --seeds",
+    "--run-dir": "give --runs",
+    "--exp-name": "the label is the name",
+    "--eval-only": "a grid trains",
+    "--dry-run": "give it to the grid",
+}
+PROCESS_BYTES, WORKER_BYTES, EMULATOR_BYTES = 6e8, 2.5e8, 5e6
+COMPRESSION = 6  # of replay frames on disk: the least over the 57 games, under random play
+METRICS_BYTES = 1.0  # for each step
+
+gym.register_envs(ale_py)
+GAMES = [spec.name for spec in gym.registry.values() if spec.namespace == "ALE"]
+
+
+@dataclass
+class Cell:
+    """One variant on one game with one seed."""
+
+    label: str
+    env_id: str
+    seed: int
+    line: list[str]  # the script and the variant's flags
+    config: dict[str, Any]  # what the script's --dry-run printed
+    root: Path
+
+    def __str__(self) -> str:
+        return f"{self.label}, {self.env_id}, seed {self.seed}"
+
+    @property
+    def name(self) -> str:
+        """The folder, within the grid's."""
+        return f"{folder_name(self.label)}/{folder_name(self.env_id)}/seed-{self.seed}"
+
+    @property
+    def folder(self) -> Path:
+        return self.root / self.name
+
+    @property
+    def steps(self) -> int:
+        return int(self.config["stop_at"] or self.config["total_timesteps"])
+
+    @property
+    def memory(self) -> float:
+        """In bytes, roughly, as is `disk`."""
+        workers = self.config.get("num_workers", 0)
+        processes = PROCESS_BYTES + workers * WORKER_BYTES + self.config["num_envs"] * EMULATOR_BYTES
+        weights = (8 + 2 * workers) * self.config["weight_bytes"]
+        return 1.05 * self.config.get("buffer_size", 0) * self.config["frame_bytes"] + processes + weights
+
+    @property
+    def disk(self) -> float:
+        kept, stored = self.config["keep_checkpoints"], min(self.steps, self.config.get("buffer_size", 0))
+        frames = min(self.steps, stored + kept * self.config["checkpoint_frequency"]) if stored else 0
+        checkpoints = kept * (4 * self.config["weight_bytes"] + 52 * stored)
+        return frames * self.config["frame_bytes"] / COMPRESSION + checkpoints + self.steps * METRICS_BYTES
+
+    def job(self) -> Job:
+        flags = [f"--env-id={self.env_id}", f"--seed={self.seed}", f"--exp-name={self.label}"]
+        words = [sys.executable, *self.line, *flags, f"--run-dir={self.folder}"]
+        summary = shlex.join([Path(self.line[0]).name, *self.line[1:], *flags])
+        return Job(words, Path.cwd(), self.folder / "output.log", self.folder / "finished.txt", summary)
+
+    def finished(self) -> bool:
+        """Has this very command ended well? Any other goes to the script, which resumes the run or refuses."""
+        job = self.job()
+        ended = job.receipt.exists() and (self.folder / "result.json").exists()
+        return ended and job.receipt.read_text() == job.summary
+
+
+def folder_name(text: str) -> str:
+    """Safe on any file system, and different for different texts."""
+    if re.fullmatch(r"[A-Za-z0-9][\w-]{0,60}", text, re.ASCII):
+        return text
+    readable = re.sub(r"[^A-Za-z0-9]+", "-", text).strip("-")[:50] or "label"
+    return f"{readable}.{hashlib.sha256(text.encode()).hexdigest()[:6]}"
+
+
+def env_ids(games: list[str], sticky: bool) -> list[str]:
+    """A game is a name, a set of names, or a whole id."""
+    known = {name.lower(): name for name in GAMES}
+    ids = []
+    for word in (word for given in games for word in given.replace(",", " ").split()):
+        for game in SETS.get(word.lower(), [word]):
+            if name := known.get(game.lower().replace("_", "")):
+                ids.append(f"ALE/{name}-v5" if sticky else f"{name}NoFrameskip-v4")
+            elif re.search(r":|-v\d+$", game) and atari_game(game) in (None, *GAMES):
+                ids.append(game)
+            else:
+                close = difflib.get_close_matches((atari_game(game) or game).lower(), [*known, *SETS], n=1)
+                cure = f"did you mean {known.get(close[0], close[0])}?" if close else "give a name, a set or an id"
+                raise Refused(f"--games: {game} is no Atari game; {cure}")
+    return list(dict.fromkeys(ids))
+
+
+def read_variant(label: str, command: str) -> list[str]:
+    """The script, as a path, and its flags. A file of the user's comes before a shipped script of the same name."""
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise Refused(f"--variant {label}: {error} in {command}") from None
+    script, *flags = (words[1:] if words[:1] in (["python"], ["python3"]) else words) or [""]
+    file = Path(script.removesuffix(".py") + ".py").expanduser()
+    path = next((place.resolve() for place in (file, ROOT / file) if place.is_file()), None)
+    if not path:
+        raise Refused(f'--variant {label}: there is no script {file}; the form is --variant LABEL "SCRIPT FLAGS"')
+    for flag in flags:
+        if cure := OWN_FLAGS.get(flag.partition("=")[0].replace("_", "-")):
+            raise Refused(f"--variant {label} cannot set {flag}: {cure}")
+    return [str(path), *flags]
+
+
+def describe(label: str, line: list[str], env_id: str) -> dict[str, Any]:
+    """The values in force and the sizes, from the script itself."""
+    answer = subprocess.run([sys.executable, *line, f"--env-id={env_id}", "--dry-run"], capture_output=True, text=True)
+    if answer.returncode:
+        raise Refused(f"--variant {label} on {env_id}: {answer.stderr.strip().removeprefix('error: ')}")
+    config: dict[str, Any] = json.loads(next(row for row in answer.stdout.splitlines() if '"frame_bytes"' in row))
+    if not config["eval_episodes"]:
+        raise Refused(f"--variant {label} would have no score for the table; raise --eval-episodes above 0")
+    return config
+
+
+def plan(variants: list[tuple[str, str]], ids: list[str], seeds: list[int], root: Path) -> list[Cell]:
+    """Seed by seed, so that a grid that is stopped halfway has covered every game."""
+    labels = [label for label, _ in variants]
+    if not (labels and ids and seeds):
+        raise Refused('a grid needs at least one --variant LABEL "SCRIPT FLAGS", one game and one seed')
+    if len({label.lower() for label in labels}) < len(labels) or not all(label.strip() for label in labels):
+        raise Refused(f"each --variant needs a label of its own, in more than case; these are {labels}")
+    if not all(0 <= seed < 2**32 for seed in seeds):
+        raise Refused("--seeds must be from 0 to 4294967295")
+    lines = {label: read_variant(label, command) for label, command in variants}
+
+    @functools.cache
+    def config(label: str, env_id: str) -> dict[str, Any]:
+        return describe(label, lines[label], env_id)
+
+    first_game = next(filter(atari_game, ids), "")  # it stands for all: they have the same frames
+    return [
+        Cell(label, env_id, seed, line, config(label, first_game if atari_game(env_id) else env_id), root)
+        for seed in dict.fromkeys(seeds)
+        for env_id in ids
+        for label, line in lines.items()
+    ]

@@ -1,0 +1,136 @@
+"""The grid, with real runs, processes and signals. benchmark/slurm-check.sh does the same on Slurm."""
+
+import csv
+import shlex
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import DQN, ROOT, alive, checkpoints, column, read, run, started, wait_for_step, wait_until
+
+from benchmark import grid, plan, queues
+from benchmark.games import SETS, atari_game
+from common import machine
+from common.errors import Refused
+from common.task import find_task
+
+GRID = [sys.executable, "-m", "benchmark.grid"]
+QUICK = "--no-cuda --hidden-size 16 --eval-episodes 2 --log-frequency 100"
+ODD = "n=3; $(touch oops) & 'x'"
+
+
+@pytest.fixture(autouse=True)
+def importable(monkeypatch, own_folder):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+
+
+def test_a_grid_that_is_stopped_goes_on_and_writes_its_report(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    shutil.copytree(ROOT / "common", "my paper/common")
+    shutil.copy(DQN.__file__, "my paper/edited.py")
+    mine = f"'my paper/edited.py' {QUICK} --total-timesteps 2000 --buffer-size 999 --learning-starts 99"
+    words = [*GRID, "--variant", ODD, mine, "--variant", "a2c", f"a2c_atari {QUICK} --total-timesteps 16000"]
+    words += ["--games", "CartPole-v1", "--seeds", "1", "2", "--runs", "grid"]
+    first = Path("grid", plan.folder_name(ODD), "CartPole-v1/seed-1")
+
+    with started(words) as process:
+        wait_for_step(first, 200)
+        family = process.children(recursive=True)
+        for member in (process, *family):  # as a terminal does
+            member.send_signal(signal.SIGINT)
+        output, errors = process.communicate(timeout=60)
+    assert (process.returncode, errors) == (130, "")
+    assert "the same command goes on" in output and not alive(family)
+    assert checkpoints(first) and not (first / "result.json").exists()
+
+    again = run(words)
+    assert again.returncode == 0, again.stderr
+    assert "Resuming" in (first / "output.log").read_text()
+    assert column(first, "global_step") == sorted(column(first, "global_step"))
+    scores = {row["variant"]: row for row in csv.DictReader(Path("grid/report/scores.csv").read_text().splitlines())}
+    returns = [sum(read(first.with_name(f"seed-{seed}"))["eval_returns"]) / 2 for seed in (1, 2)]
+    assert (float(scores[ODD]["mean"]), scores["a2c"]["seeds"]) == (sum(returns) / 2, "2")
+    assert "Left out" not in Path("grid/report/scores.md").read_text() and not Path("oops").exists()
+    assert all(Path("grid/report", name).stat().st_size for name in ("curves-time.pdf", "curves-steps.png"))
+    assert "4 runs, of which 4 are finished" in run([*words, "--dry-run"]).stdout
+
+
+def test_a_failed_run_is_listed_and_stops_no_other(capsys):
+    good = f"a2c_atari {QUICK} --total-timesteps 800"
+    variants = [("bad", f"{good} --learning-rate 1e30 --max-grad-norm inf"), ("good", good)]
+    assert grid.main(variants, ["CartPole-v1"], (1,), Path("grid")) == 1
+    output, errors = capsys.readouterr()
+    assert "Failed: bad, CartPole-v1, seed 1: exit status 1; error: training diverged" in errors
+    assert "seed-1 is unfinished" in output and read("grid/good/CartPole-v1/seed-1")["global_step"] == 800
+
+    assert grid.main([("good", f"{good} --gamma 0.5")], ["CartPole-v1"], (1,), Path("grid")) == 1
+    assert "--gamma was 0.99, not 0.5" in capsys.readouterr().err
+
+
+def test_runs_save_and_stop_when_the_grid_is_killed():
+    words = [*GRID, "--variant", "a", f"a2c_atari {QUICK}", "--games", "CartPole-v1", "--seeds", "1", "--runs", "grid"]
+    with started(words) as process:
+        wait_for_step("grid/a/CartPole-v1/seed-1", 200)
+        family = process.children(recursive=True)
+        second = run(words)
+        assert (second.returncode, "in use" in second.stderr) == (2, True)
+        process.kill()
+        process.wait()
+        wait_until(lambda: not alive(family), 20)
+    assert checkpoints("grid/a/CartPole-v1/seed-1")
+
+
+def test_a_dry_run_prints_commands_and_needs_and_writes_nothing(capsys):
+    assert grid.main([(ODD, "dqn_per_nstep.py --n-step 5")], ["atari5", "pong"], (7,), dry_run=True, sticky=True) == 0
+    _, *lines, total = capsys.readouterr().out.splitlines()
+    assert len(lines) == 6 and not list(Path().iterdir())
+    words = shlex.split(lines[-1], comments=True)
+    assert words[1:-1] == [DQN.__file__, "--n-step", "5", "--env-id=ALE/Pong-v5", "--seed=7", f"--exp-name={ODD}"]
+    assert "About 8.1 GB of memory" in total
+
+
+def test_runs_wait_for_memory_and_share_cores_and_gpus(monkeypatch):
+    config = {"num_envs": 1, "weight_bytes": 0, "frame_bytes": 7000, "gpus": 2, "device": None}
+    sizes = (10**6, 10**6, 0)
+    cells = [plan.Cell("a", "x", i, ["s"], config | {"buffer_size": size}, Path()) for i, size in enumerate(sizes)]
+    monkeypatch.setattr(machine, "usable_cores", lambda: 7)
+    monkeypatch.setattr(machine, "free_memory", lambda: 12e9)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    queue = queues.Local(cells, Path("logs"), None, None)
+    monkeypatch.setattr(queue.executor, "submit", lambda job: job)
+    queue.advance()
+    assert [(cell.seed, *job.environment.values()) for cell, job in queue.running.values()] == [
+        (0, "2", "0"),
+        (2, "2", "1"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("variants", "options", "cause"),
+    [
+        ([("a", "a2c_atari")], {"games": ["Brekout"]}, "did you mean Breakout"),
+        ([("a", "a2c_atari")], {"games": ["Pong", "ALE/Brekout-v5"]}, "did you mean Breakout"),
+        ([("a", "a2c_atari")], {"games": ["Pendulum-v1"]}, "continuous actions"),
+        ([("a", "a2c_atari --gamma 2")], {}, "--gamma must be"),
+        ([("a", "a2c_atari --seed=3")], {}, "give --seeds"),
+        ([("a", "a2c_atari --exp_name 'b")], {}, "No closing quotation"),
+        ([("a", "ppo.py")], {}, "no script ppo.py"),
+        ([("a", "a2c_atari"), ("A", "a3c_async")], {}, "label of its own"),
+        ([], {}, "at least one"),
+        ([("a", "a2c_atari")], {"seeds": (-1,)}, "--seeds"),
+        ([("a", "a2c_atari")], {"parallel": 0}, "--parallel"),
+        ([("a", "a2c_atari")], {"sbatch": ("partition=gpu",)}, "without --slurm"),
+    ],
+)
+def test_bad_input_is_refused_before_any_run(variants, options, cause):
+    with pytest.raises(Refused, match=cause):
+        grid.main(variants, **{"games": ["Pong"]} | options)
+    assert not list(Path().iterdir())
+
+
+def test_the_57_games_have_ids_that_the_scripts_take():
+    ids = plan.env_ids(["atari57", "space_invaders,PONG"], sticky=False)
+    assert list(map(atari_game, ids)) == SETS["atari57"]
+    assert find_task(DQN.Args(env_id=ids[SETS["atari57"].index("Surround")])).atari_options["game"] == "surround"
