@@ -1,4 +1,4 @@
-"""Stable-Baselines3's steps a second, with the settings of its RL Zoo for Atari. `benchmark.speed` runs this."""
+"""Stable-Baselines3, with the settings of its RL Zoo for Atari. As a command, it prints its steps a second."""
 
 import time
 from typing import Any, Literal
@@ -11,7 +11,25 @@ from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecFrameStack
 
+ZOO_DQN: dict[str, Any] = {
+    "buffer_size": 100_000,
+    "learning_rate": 1e-4,
+    "batch_size": 32,
+    "learning_starts": 100_000,
+    "train_freq": 4,
+    "target_update_interval": 1000,
+    "exploration_fraction": 0.1,
+    "exploration_final_eps": 0.01,
+}
+
 gymnasium.register_envs(ale_py)
+
+
+def make_envs(env_id: str, count: int, **options: Any) -> tuple[str, VecEnv]:
+    """The name of the policy that suits the task, and its environments."""
+    if "NoFrameskip" in env_id:
+        return "CnnPolicy", VecFrameStack(make_atari_env(f"ale_py:{env_id}", count, seed=1, **options), 4)
+    return "MlpPolicy", make_vec_env(env_id, count, seed=1, **options)
 
 
 def main(
@@ -25,33 +43,15 @@ def main(
     device: str = "cpu",
 ) -> None:
     """Train for `warm_up` steps, then print the speed of `steps` more."""
-    vector: type[DummyVecEnv | SubprocVecEnv] = SubprocVecEnv if subprocesses else DummyVecEnv
-    envs: VecEnv
-    options: dict[str, Any] = {"seed": 1, "device": device}
-    if "NoFrameskip" in env_id:
-        envs = VecFrameStack(make_atari_env(f"ale_py:{env_id}", num_envs, seed=1, vec_env_cls=vector), 4)
-        options["policy"] = "CnnPolicy"
-    else:
-        envs = make_vec_env(env_id, num_envs, seed=1, vec_env_cls=vector)
-        options["policy"] = "MlpPolicy"
-
+    policy, envs = make_envs(env_id, num_envs, vec_env_cls=SubprocVecEnv if subprocesses else DummyVecEnv)
     model: A2C | DQN
     if algorithm == "dqn":
-        model = DQN(
-            env=envs,
-            buffer_size=100_000,
-            learning_rate=1e-4,
-            batch_size=32,
-            learning_starts=warm_up - 100,
-            train_freq=4 // num_envs,  # it counts steps of the vector
-            target_update_interval=1000,
-            exploration_initial_eps=0.01,
-            exploration_final_eps=0.01,
-            **options,
-        )
+        # It learns at once, with epsilon at its final value. train_freq counts steps of the vector.
+        at_once = {"learning_starts": warm_up - 100, "exploration_initial_eps": 0.01, "train_freq": 4 // num_envs}
+        model = DQN(policy, envs, seed=1, device=device, **ZOO_DQN | at_once)
     else:
         rmsprop = {"optimizer_class": RMSpropTFLike, "optimizer_kwargs": {"eps": 1e-5}}
-        model = A2C(env=envs, n_steps=5, ent_coef=0.01, vf_coef=0.25, policy_kwargs=rmsprop, **options)
+        model = A2C(policy, envs, n_steps=5, ent_coef=0.01, vf_coef=0.25, policy_kwargs=rmsprop, seed=1, device=device)
 
     model.learn(warm_up)
     before, started = model.num_timesteps, time.perf_counter()

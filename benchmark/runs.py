@@ -8,6 +8,7 @@ import re
 import shlex
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,16 @@ def last_step(run_dir: Path) -> int:
     with path.open("rb") as file:
         file.seek(max(0, file.seek(0, 2) - 2000))
         return int([0, *re.findall(rb'"global_step": (\d+),', file.read())][-1])
+
+
+def wait_for_step(process: subprocess.Popen[str], run_dir: Path, step: int) -> float:
+    """Seconds until the run has logged this step."""
+    started = time.perf_counter()
+    while last_step(run_dir) < step:
+        if process.poll() is not None:
+            sys.exit(f"exit status {process.returncode}, too early, from {process.args!s}")
+        time.sleep(0.05)
+    return time.perf_counter() - started
 
 
 def speed(run_dir: Path, after: int) -> float:

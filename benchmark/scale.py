@@ -4,7 +4,6 @@ import re
 import shutil
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -12,7 +11,7 @@ from pathlib import Path
 import tyro
 
 from benchmark import runs
-from benchmark.runs import last_step
+from benchmark.runs import last_step, wait_for_step
 
 # Random play fills the buffer. A game's last three slots hold no transition, hence the extra 2%.
 DQN = "dqn_per_nstep.py --no-cuda --eval-episodes 0 --exploration-fraction 0 --log-frequency 200"
@@ -24,16 +23,6 @@ def gigabytes(process: subprocess.Popen[str], measure: str) -> float:
     """VmRSS is the memory that a process has now, and VmHWM the most that it has had."""
     found = re.search(rf"{measure}:\s+(\d+) kB", Path(f"/proc/{process.pid}/status").read_text())
     return int(found[1]) * 1024 / 1e9 if found else 0.0
-
-
-def wait_for_step(process: subprocess.Popen[str], run_dir: Path, step: int) -> float:
-    """Seconds until the run has logged this step."""
-    started = time.perf_counter()
-    while last_step(run_dir) < step:
-        if process.poll() is not None:
-            sys.exit(f"exit status {process.returncode}, too early, from {process.args!s}")
-        time.sleep(0.1)
-    return time.perf_counter() - started
 
 
 def fill(folder: Path) -> None:

@@ -14,7 +14,7 @@ import tyro
 
 from benchmark import runs
 
-Suite = Literal["dqn", "actor-critic", "cartpole", "carracing"]
+Suite = Literal["dqn", "actor-critic", "sharing", "variants", "cartpole", "carracing"]
 
 
 @dataclass
@@ -27,6 +27,7 @@ class Entry:
     steps: int
     beside: list[str] = field(default_factory=list)  # the ratio is to the fastest of these
     cores: int | None = None
+    copies: int = 1  # that run at once; their speeds are summed
     environment: dict[str, str] = field(default_factory=dict)
 
     def time(self, device: str) -> float:
@@ -43,9 +44,28 @@ class Entry:
             return float(runs.finish(peer).split()[-1])
         line = f"{self.line} --stop-at {self.warm_up + self.steps} --log-frequency {self.warm_up} --eval-episodes 0"
         line += "" if "async" in line else f" --device {device}"
-        with tempfile.TemporaryDirectory() as folder:
-            runs.finish(runs.start(runs.command(line, Path(folder)), self.cores))
-            return runs.speed(Path(folder), self.warm_up)
+        with tempfile.TemporaryDirectory() as scratch:
+            folders, options = [Path(scratch, str(copy)) for copy in range(self.copies)], os.environ | self.environment
+            for process in [runs.start(runs.command(line, folder), self.cores, env=options) for folder in folders]:
+                runs.finish(process)
+            return sum(runs.speed(folder, self.warm_up) for folder in folders)
+
+
+def variants(dqn: str, game: str) -> list[Entry]:
+    """What a flag costs, beside the same script without it."""
+    offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}
+    found = []
+    for name, line, warm_up, steps, changes in (
+        ("DQN", dqn, 1024, 1024, ["--num-envs 1", "--num-envs 128", "--no-grayscale"]),
+        ("A2C", "a2c_atari.py", 1280, 5120, ["--num-envs 128", "--no-grayscale", "--track"]),
+        ("A2C, 1 environment", "a2c_atari.py --num-envs 1", 200, 1000, []),
+        ("A3C", "a3c_async.py --num-workers 2", 1600, 8000, ["--lstm"]),
+    ):
+        line += f" --env-id {game}"
+        changes += ["--env-id BattleZoneNoFrameskip-v4"] if name in ("DQN", "A2C") else []  # it has 18 actions
+        found.append(Entry(name, line, warm_up, steps))
+        found += [Entry(f"{name} {c}", f"{line} {c}", warm_up, steps, [name], environment=offline) for c in changes]
+    return found
 
 
 def entries(suite: Suite, game: str) -> list[Entry]:
@@ -72,6 +92,14 @@ def entries(suite: Suite, game: str) -> list[Entry]:
                 Entry(f"{name}, 2 workers x 8", f"{line} --num-workers 2", 1600, 12000, [*peers, one.name], cores=2),
             ]
         return found
+    if suite == "sharing":
+        found = []
+        for name, script, warm_up, steps in (("DQN", dqn, 1000, 1000), ("A2C", "a2c_atari.py", 800, 5600)):
+            alone = Entry(f"{name}, alone", f"{script} --env-id {game}", warm_up, steps)
+            found += [alone, Entry(f"{name}, two at once", alone.line, warm_up, steps, [alone.name], copies=2)]
+        return found
+    if suite == "variants":
+        return variants(dqn, game)
     if suite == "cartpole":
         task = "--env-id CartPole-v1"
         return [

@@ -44,7 +44,7 @@ def small(script, extra=""):
 
 
 def network_class(script):
-    return script.QNetwork if script in (DQN, ADQN) else script.ActorCritic
+    return script.QNetwork if hasattr(script, "QNetwork") else script.ActorCritic
 
 
 def main(script, words):

@@ -83,6 +83,15 @@ def test_graphs_change_nothing_through_target_updates_a_falling_rate_and_a_resum
         torch.testing.assert_close(graphed["replay"]["tables"], eager["replay"]["tables"], atol=1e-3, rtol=0)
 
 
+def test_the_stand_in_misses_what_a_graph_would_miss():
+    """An argument reaches every replay. A Python number that the function reads for itself does not."""
+    scale = [1.0]
+    graphed = Taped(lambda x: x * scale[0], CPU, None)
+    assert [graphed(float(x)).item() for x in range(6)] == list(range(6))
+    scale[0] = 2.0
+    assert graphed(7.0).item() == 7
+
+
 @needs_gpu
 def test_an_upload_is_whole_even_if_its_source_changes_at_once():
     source = torch.arange(2**22)

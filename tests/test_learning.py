@@ -1,10 +1,13 @@
 """Known values and known best policies, learnt through the real `train`."""
 
+import importlib
+import re
+from pathlib import Path
 from statistics import fmean
 
 import pytest
 import torch
-from helpers import A2C, A3C, ADQN, DQN, column, each, read, train, trained
+from helpers import A2C, A3C, ADQN, DQN, ROOT, column, each, main, read, small, train, trained
 
 from common.observations import Obs
 
@@ -94,3 +97,22 @@ def test_cartpole_is_learnt(script):
     """Random play scores about 22."""
     flags = f"--preset fast --hidden-size 64 --num-envs 16 --eval-episodes 10 {CARTPOLE[script]}"
     assert fmean(read(train(script, flags))["eval_returns"]) > 195
+
+
+def test_the_worked_change_in_the_docs_doubles_the_action_gaps(monkeypatch):
+    """Advantage learning keeps the best values, and divides each gap by 1 - weight."""
+    source = Path(DQN.__file__).read_text()
+    for hunk in re.findall(r"```diff\n(.*?)```", (ROOT / "docs" / "new-algorithm.md").read_text(), re.DOTALL):
+        lines = hunk.splitlines(keepends=True)
+        before, after = ("".join(line[1:] for line in lines if line[0] != other) for other in "+-")
+        assert source.count(before) == 1
+        source = source.replace(before, after)
+    Path("advantage_learning.py").write_text(source)
+    monkeypatch.syspath_prepend(Path.cwd())
+    copy = importlib.import_module("advantage_learning")
+
+    assert main(copy, small(DQN, f"{QUICK[DQN]} --gamma 0.9 --env-id probes:Chain-v0 --n-step 1")) == 0
+    network, _ = trained(copy, Path("run"))
+    values = network(Obs(torch.zeros(2, 1, 0, 0, 0), torch.tensor([[[1.0]], [[2.0]]])))
+    assert values.ravel().tolist() == pytest.approx([-0.5, 0.9, 1, -1], abs=0.03)
+    assert read("run", "config.json")["gap_weight"] == 0.5

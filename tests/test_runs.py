@@ -1,5 +1,6 @@
 """The run folder, repeatability, evaluation, and the ways in which a run ends."""
 
+import json
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -30,7 +31,7 @@ from helpers import (
     train,
 )
 
-from common import envs, flags
+from common import device, envs, flags, machine
 
 BREAKOUT = "--env-id BreakoutNoFrameskip-v4 --network tiny"
 
@@ -262,3 +263,35 @@ def test_the_video_shows_the_game_that_the_agent_plays():
 def test_other_tasks_are_filmed_too():
     folder = train(DQN, "--total-timesteps 8 --eval-episodes 1 --capture-video")
     assert frames_of(*folder.glob("videos/*.webm")).shape == (read(folder)["eval_returns"][0], 400, 600, 3)
+
+
+def test_auto_precision_follows_the_hardware_and_a_resume_keeps_it(monkeypatch):
+    words = f"{BREAKOUT} --precision auto --total-timesteps 40"
+    monkeypatch.setattr(device, "has_bfloat16", lambda _: True)
+    assert read(train(A2C, "--precision auto --run-dir vector"), "config.json")["precision"] == "float32"
+    train(A2C, f"{words} --stop-at 20 --run-dir moved")
+    train(A2C, f"{words} --stop-at 20 --run-dir stayed")
+    train(A2C, f"{words} --run-dir stayed")
+    monkeypatch.setattr(device, "has_bfloat16", lambda _: False)
+    assert read(train(A2C, f"{words} --run-dir moved"), "config.json")["precision"] == "bfloat16"
+    assert same(load("moved/model.pt"), load("stayed/model.pt"))
+    assert read(train(A2C, words), "config.json")["precision"] == "float32"
+
+
+def test_emulators_that_run_during_the_update_change_nothing(monkeypatch):
+    overlaps, send = set(), envs.Envs.send
+    monkeypatch.setattr(envs.Envs, "send", lambda self, actions: overlaps.add(self.overlap) or send(self, actions))
+    words = f"{BREAKOUT} --total-timesteps 200 --max-episode-steps 30 --batch-size 8 --split-cores"
+    for cores in (1, 2):
+        overlaps.clear()
+        monkeypatch.setattr(machine, "usable_cores", lambda cores=cores: cores)
+        train(DQN, f"{words} --run-dir {cores}")
+        assert overlaps == {cores == 2}
+    assert same(load("1/model.pt"), load("2/model.pt"))
+
+
+def test_a_dry_run_prints_the_values_in_force_and_writes_nothing(capsys):
+    assert main(DQN, ["--preset", "fast", "--batch-size", "8", "--dry-run"]) == 0
+    values = json.loads(capsys.readouterr().out)
+    assert [values[key] for key in ("network", "batch_size", "frame_stack", "frame_bytes")] == ["tiny", 8, 4, 84 * 84]
+    assert not os.listdir()

@@ -1,0 +1,47 @@
+"""Score against minutes: finished runs of ours, and Stable-Baselines3's DQN given as long as the longest of them."""
+
+import csv
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import tyro
+from stable_baselines3 import DQN
+
+from benchmark import peer, plots, runs
+from benchmark.collect import read_training
+from common import folder
+
+
+def peer_curve(env_id: str, seconds: float) -> np.ndarray:
+    """The step, seconds and score of each whole training game, on the Zoo's schedule of 10M steps."""
+    with tempfile.TemporaryDirectory() as logs:
+        policy, envs = peer.make_envs(env_id, 1, monitor_dir=logs)
+        model = DQN(policy, envs, seed=1, device="cpu", **peer.ZOO_DQN)
+        started = time.perf_counter()
+        model.learn(10_000_000, callback=lambda *_: time.perf_counter() - started < seconds)
+        envs.close()
+        scores, frames, times = np.loadtxt(Path(logs, "0.monitor.csv"), delimiter=",", skiprows=2, ndmin=2).T
+    return np.array([frames.cumsum() // 4, times, scores]).T
+
+
+def main(run_dirs: list[Path], /, out: Path) -> None:
+    """Train the peer on the game of RUN_DIRS, which are seeds of one command, and write OUT.png and OUT.csv."""
+    config = folder.read_json(run_dirs[0] / "config.json") or {}
+    ours = [read_training(path, points=40).curve[:, :3] for path in run_dirs]
+    curves = {
+        f"{config['script']}.py --preset {config['preset']}": ours,
+        "Stable-Baselines3 DQN, RL Zoo settings": [peer_curve(config["env_id"], max(run[-1, 1] for run in ours))],
+    }
+    with Path(f"{out}.csv").open("w") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(["system", "run", "global_step", "wall_seconds", "score"])
+        for name, seeds in curves.items():
+            writer.writerows([name, run, *point] for run, curve in enumerate(seeds) for point in curve.round(1))
+    plots.draw({config["env_id"]: curves}, "time", [Path(f"{out}.png")])
+    print(f"{runs.machine()}; wrote {out}.png")
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
