@@ -61,10 +61,8 @@ from common.task import Task
 class Args(Flags):
     num_envs: Few = 4
     """environments that act at once; the number of steps for each update stays the same"""
-    split_cores: Annotated[bool, FREE] = False
-    """on a CPU, leave half of the cores to the emulators, which then run while the network learns"""
-    network: Literal["nature", "small", "tiny"] = "nature"
-    """the convolutions: those of Mnih et al. 2015, of Mnih et al. 2016, or a thin, quick set"""
+    network: Literal["nature", "small", "tiny", "thin"] = "nature"
+    """the convolutions: those of Mnih et al. 2015, of Mnih et al. 2016, or one of two quicker sets"""
     hidden_size: Few = 512
     """units in the last hidden layer, for each stream"""
     layer_norm: bool = False
@@ -134,16 +132,16 @@ class Args(Flags):
 PRESETS: Presets = {
     "paper": {},
     "fast": {
-        "total_timesteps": 400_000,
-        "num_envs": 16,
+        "total_timesteps": 280_000,
+        "num_envs": 32,
         "precision": "auto",
         "center_frames": True,
-        "network": "tiny",
+        "network": "thin",
         "hidden_size": 256,
         "layer_norm": True,
         "gamma": 0.98,
         "double_q": False,
-        "target_network_frequency": 2_000,
+        "target_network_frequency": 500,
         "learning_rate": 1e-3,
         "anneal_lr": True,
         "anneal_fraction": 0.5,
@@ -152,7 +150,7 @@ PRESETS: Presets = {
         "train_frequency": 16,
         "learning_starts": 5_000,
         "buffer_size": 100_000,
-        "exploration_fraction": 0.125,
+        "exploration_fraction": 0.07,
     },
 }
 
@@ -160,6 +158,7 @@ CONVOLUTIONS = {  # filters, kernel, stride
     "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],
     "small": [(16, 8, 4), (32, 4, 2)],
     "tiny": [(32, 4, 4), (32, 3, 2), (64, 3, 2)],
+    "thin": [(16, 4, 4), (32, 3, 2), (64, 3, 2)],
 }
 
 
@@ -492,7 +491,7 @@ def update(
 
 
 def train(args: Args) -> None:
-    with Run(args, outputs=["replay.npz"] if args.export_replay else [], split_cores=args.split_cores) as run:
+    with Run(args, outputs=["replay.npz"] if args.export_replay else []) as run:
         network = run.prepare(QNetwork(args, run.task))
         target = copy.deepcopy(network).requires_grad_(False)
         optimizer = torch.optim.Adam(network.parameters(), args.learning_rate, eps=args.adam_eps, fused=True)
@@ -517,7 +516,7 @@ def train(args: Args) -> None:
             run.metrics.update({"charts/epsilon": epsilon, "charts/beta": beta, "charts/learning_rate": lr})
 
             actions = network.act(now.obs, epsilon, args.temperature)
-            envs.send(actions)  # the emulators run while the network learns
+            envs.send(actions)  # beside a GPU, the emulators run while it learns
             for step in range(run.step + 1, run.step + args.num_envs + 1):
                 if step % args.train_frequency == 0 and replay.steps + args.num_envs > warm_up:
                     batch = sample(beta)

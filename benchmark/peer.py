@@ -48,7 +48,8 @@ def main(
     if algorithm == "dqn":
         # It learns at once, with epsilon at its final value. train_freq counts steps of the vector.
         at_once = {"learning_starts": warm_up - 100, "exploration_initial_eps": 0.01, "train_freq": 4 // num_envs}
-        model = DQN(policy, envs, seed=1, device=device, **ZOO_DQN | at_once)
+        settings: dict[str, Any] = {**ZOO_DQN, **at_once}
+        model = DQN(policy, envs, seed=1, device=device, **settings)
     else:
         rmsprop = {"optimizer_class": RMSpropTFLike, "optimizer_kwargs": {"eps": 1e-5}}
         model = A2C(policy, envs, n_steps=5, ent_coef=0.01, vf_coef=0.25, policy_kwargs=rmsprop, seed=1, device=device)

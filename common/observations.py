@@ -190,9 +190,9 @@ class Inputs(nn.Module):
     def image(self, obs: Obs) -> Tensor:
         """(N, *image_shape), laid out channels last, which is how CPUs and tensor cores convolve fastest."""
         count, stack, height, width, _ = obs.image.shape
-        rows = upload(obs.image, self.columns.device).reshape(count, 1, 1, -1).permute(0, 3, 1, 2)
-        # The shuffle moves the stack's axis last, over ten times as fast as a permuted copy does.
-        pixels = F.native_channel_shuffle(rows, stack).view(count, height, width, -1).float()
+        rows = upload(obs.image, self.columns.device).float().reshape(count, 1, 1, -1).permute(0, 3, 1, 2)
+        # The shuffle moves the stack's axis last, several times as fast as a permuted copy does.
+        pixels = F.native_channel_shuffle(rows, stack).view(count, height, width, -1)
         if self.mean_frame is not None:
             pixels.sub_(self.mean_frame)
         pixels = pixels.mul_(self.scale).permute(0, 3, 1, 2)

@@ -59,17 +59,12 @@ class Run:
         run.finish()
     """
 
-    def __init__(
-        self, args: flags.Flags, cpu_only: bool = False, outputs: Sequence[str] = (), split_cores: bool = False
-    ) -> None:
-        """`outputs` names files that the script writes at the end, without which the run is not finished.
-
-        With `split_cores`, torch leaves half of the cores to the environments.
-        """
+    def __init__(self, args: flags.Flags, cpu_only: bool = False, outputs: Sequence[str] = ()) -> None:
+        """`outputs` names files that the script writes at the end, without which the run is not finished."""
         self.args, self.task = args, check_input(args)
         self.device = device.pick_device(args, cpu_only)
         self.cores = machine.usable_cores()
-        self.threads = self.task.threads((self.cores + 1) // 2 if split_cores else self.cores)
+        self.threads = self.task.threads(self.cores)
         if args.tensorboard and not importlib.util.find_spec("tensorboard"):
             raise Refused("--tensorboard needs the package of that name: pip install tensorboard")
         args.exp_name = args.exp_name or folder.script_path(args).stem
@@ -141,9 +136,8 @@ class Run:
     def make_envs(self) -> Envs:
         """The training environments. A run that is resumed gets new games, not its first ones again."""
         seeds = envs.seeds(self.args.num_envs, self.args.seed, envs.TRAINING, self.step)
-        spare = self.cores - self.threads if self.device.type == "cpu" else self.cores  # while the network learns
-        cores = spare if spare and self.task.atari_options else self.cores
-        return self.stack.enter_context(contextlib.closing(Envs(self.task, seeds, cores, overlap=spare > 0)))
+        overlap = self.device.type != "cpu" or self.threads < self.cores  # are cores idle while the network learns?
+        return self.stack.enter_context(contextlib.closing(Envs(self.task, seeds, self.cores, overlap=overlap)))
 
     def graphed(
         self, function: Callable[..., Any], optimizer: Optimizer | None = None, on: torch.device | None = None

@@ -32,6 +32,7 @@ from helpers import (
 )
 
 from common import device, envs, flags, machine
+from common.task import Task
 
 BREAKOUT = "--env-id BreakoutNoFrameskip-v4 --network tiny"
 
@@ -281,7 +282,8 @@ def test_auto_precision_follows_the_hardware_and_a_resume_keeps_it(monkeypatch):
 def test_emulators_that_run_during_the_update_change_nothing(monkeypatch):
     overlaps, send = set(), envs.Envs.send
     monkeypatch.setattr(envs.Envs, "send", lambda self, actions: overlaps.add(self.overlap) or send(self, actions))
-    words = f"{BREAKOUT} --total-timesteps 200 --max-episode-steps 30 --batch-size 8 --split-cores"
+    words = f"{BREAKOUT} --total-timesteps 200 --max-episode-steps 30 --batch-size 8"
+    monkeypatch.setattr(Task, "threads", lambda *_: 1)
     for cores in (1, 2):
         overlaps.clear()
         monkeypatch.setattr(machine, "usable_cores", lambda cores=cores: cores)
