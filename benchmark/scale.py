@@ -1,9 +1,12 @@
-"""The scripts at full size: a million transitions in the buffer, and sixteen workers. Linux only."""
+"""At full size: a million transitions in the buffer, sixteen workers, and a report on 570 runs. Linux only."""
 
+import itertools
+import json
 import re
 import shutil
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -11,6 +14,7 @@ from pathlib import Path
 import tyro
 
 from benchmark import runs
+from benchmark.games import SETS
 from benchmark.runs import last_step, wait_for_step
 
 # Random play fills the buffer. A game's last three slots hold no transition, hence the extra 2%.
@@ -85,6 +89,31 @@ def workers() -> None:
             print(f"{script}: first step after {seconds:.1f} s; {memory:.2f} GB (PSS); {speed:.0f} steps/s")
 
 
+def report() -> None:
+    """The time for a report on 57 games x 5 seeds x 2 variants: one short run's files, stretched to 10M steps."""
+    with tempfile.TemporaryDirectory() as name:
+        short, root = Path(name, "short"), Path(name, "runs")
+        line = "a2c_atari.py --total-timesteps 80 --eval-episodes 1 --max-episode-steps 4"
+        runs.finish(runs.start(runs.command(line, short)))
+        config, result = (json.loads((short / file).read_text()) for file in ("config.json", "result.json"))
+        game_row, losses = runs.rows(short, "charts/episodic_return")[0], runs.rows(short, "charts/SPS")[0]
+        metrics = "".join(  # a game every 500 steps, and the losses every 1,000
+            json.dumps(row | {"global_step": step, "wall_seconds": step / 999}) + "\n"
+            for step in range(500, 10_000_001, 500)
+            for row in [game_row | {"charts/episodic_return": step**0.3}, *([] if step % 1000 else [losses])]
+        )
+        for label, game, seed in itertools.product("AB", SETS["atari57"], range(5)):
+            (folder := root / label / game / str(seed)).mkdir(parents=True)
+            own = {"exp_name": label, "env_id": f"{game}NoFrameskip-v4", "seed": seed, "total_timesteps": 10**7}
+            (folder / "config.json").write_text(json.dumps(config | own))
+            ending = {"global_step": 10**7, "eval_returns": [100.0 * seed] * 30}
+            (folder / "result.json").write_text(json.dumps(result | own | ending))
+            (folder / "metrics.jsonl").write_text(metrics)
+        started = time.perf_counter()
+        runs.finish(runs.start([sys.executable, "-m", "benchmark.report", str(root)], cwd=runs.ROOT))
+        print(f"570 runs, {570 * len(metrics) / 1e9:.1f} GB of metrics: {time.perf_counter() - started:.1f} s")
+
+
 if __name__ == "__main__":
     print(runs.machine(), flush=True)
-    tyro.extras.subcommand_cli_from_dict({"fill": fill, "replay": replay, "workers": workers})
+    tyro.extras.subcommand_cli_from_dict({"fill": fill, "replay": replay, "workers": workers, "report": report})
