@@ -43,8 +43,8 @@ class Args(Flags):
     """environments that act at once"""
     num_steps: Size = 5
     """steps of each environment in a rollout"""
-    network: Literal["nature", "small", "tiny", "thin"] = "nature"
-    """the convolutions: those of Mnih et al. 2015, of Mnih et al. 2016, or one of two quicker sets"""
+    network: Literal["nature", "small", "tiny"] = "nature"
+    """the convolutions: those of Mnih et al. 2015, of Mnih et al. 2016, or a thin, quick set"""
     hidden_size: Few = 512
     """units in the last hidden layer"""
     layer_norm: bool = False
@@ -104,7 +104,6 @@ CONVOLUTIONS = {  # filters, kernel, stride
     "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],
     "small": [(16, 8, 4), (32, 4, 2)],
     "tiny": [(32, 4, 4), (32, 3, 2), (64, 3, 2)],
-    "thin": [(16, 4, 4), (32, 3, 2), (64, 3, 2)],
 }
 
 

@@ -42,8 +42,8 @@ class Args(Flags):
     """environments in all, split among the workers"""
     num_steps: Size = 5
     """steps of each environment for each update"""
-    network: Literal["nature", "small", "tiny", "thin"] = "small"
-    """the convolutions: those of Mnih et al. 2015, of Mnih et al. 2016, or one of two quicker sets"""
+    network: Literal["nature", "small", "tiny"] = "small"
+    """the convolutions: those of Mnih et al. 2015, of Mnih et al. 2016, or a thin, quick set"""
     hidden_size: Few = 256
     """units in the last hidden layer"""
     layer_norm: bool = False
@@ -105,7 +105,6 @@ CONVOLUTIONS = {  # filters, kernel, stride
     "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],
     "small": [(16, 8, 4), (32, 4, 2)],
     "tiny": [(32, 4, 4), (32, 3, 2), (64, 3, 2)],
-    "thin": [(16, 4, 4), (32, 3, 2), (64, 3, 2)],
 }
 
 

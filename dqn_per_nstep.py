@@ -61,8 +61,8 @@ from common.task import Task
 class Args(Flags):
     num_envs: Few = 4
     """environments that act at once; the number of steps for each update stays the same"""
-    network: Literal["nature", "small", "tiny", "thin"] = "nature"
-    """the convolutions: those of Mnih et al. 2015, of Mnih et al. 2016, or one of two quicker sets"""
+    network: Literal["nature", "small", "tiny"] = "nature"
+    """the convolutions: those of Mnih et al. 2015, of Mnih et al. 2016, or a thin, quick set"""
     hidden_size: Few = 512
     """units in the last hidden layer, for each stream"""
     layer_norm: bool = False
@@ -132,25 +132,25 @@ class Args(Flags):
 PRESETS: Presets = {
     "paper": {},
     "fast": {
-        "total_timesteps": 280_000,
-        "num_envs": 32,
+        "total_timesteps": 288_000,
+        "num_envs": 16,
         "precision": "auto",
         "center_frames": True,
-        "network": "thin",
+        "network": "tiny",
         "hidden_size": 256,
         "layer_norm": True,
         "gamma": 0.98,
         "double_q": False,
-        "target_network_frequency": 500,
+        "target_network_frequency": 2_000,
         "learning_rate": 1e-3,
         "anneal_lr": True,
-        "anneal_fraction": 0.5,
+        "anneal_fraction": 0.3,
         "adam_eps": 1e-4,
         "batch_size": 64,
         "train_frequency": 16,
         "learning_starts": 5_000,
         "buffer_size": 100_000,
-        "exploration_fraction": 0.07,
+        "exploration_fraction": 0.17,
     },
 }
 
@@ -158,7 +158,6 @@ CONVOLUTIONS = {  # filters, kernel, stride
     "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],
     "small": [(16, 8, 4), (32, 4, 2)],
     "tiny": [(32, 4, 4), (32, 3, 2), (64, 3, 2)],
-    "thin": [(16, 4, 4), (32, 3, 2), (64, 3, 2)],
 }
 
 
