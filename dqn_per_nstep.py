@@ -132,7 +132,7 @@ class Args(Flags):
 PRESETS: Presets = {
     "paper": {},
     "fast": {
-        "total_timesteps": 288_000,
+        "total_timesteps": 400_000,
         "num_envs": 16,
         "precision": "auto",
         "center_frames": True,
@@ -144,13 +144,13 @@ PRESETS: Presets = {
         "target_network_frequency": 2_000,
         "learning_rate": 1e-3,
         "anneal_lr": True,
-        "anneal_fraction": 0.3,
+        "anneal_fraction": 0.5,
         "adam_eps": 1e-4,
         "batch_size": 64,
         "train_frequency": 16,
         "learning_starts": 5_000,
         "buffer_size": 100_000,
-        "exploration_fraction": 0.17,
+        "exploration_fraction": 0.125,
     },
 }
 
