@@ -29,7 +29,7 @@ OWN_FLAGS = {
     "--dry-run": "give it to the grid",
 }
 PROCESS_BYTES, WORKER_BYTES, EMULATOR_BYTES = 6e8, 2.5e8, 5e6
-COMPRESSION = 6  # of replay frames on disk: the least over the 57 games, under random play
+COMPRESSION = 9  # of replay frames on disk: the least over the 57 games, in 300 steps of random play. The median is 74.
 METRICS_BYTES = 1.0  # for each step
 
 gym.register_envs(ale_py)

@@ -54,7 +54,7 @@ def draw(curves: Curves, against: Literal["steps", "time"], paths: list[Path]) -
             axes.set_title(game, y=1)
             axes.set_xlim(left=0)
             axes.grid(alpha=0.3, lw=0.5)
-            axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+            axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
             axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
             if against == "steps":
                 axes.xaxis.set_major_formatter(EngFormatter(sep=""))
