@@ -1,5 +1,5 @@
 PYTHON ?= python3
-ARGS ?= --env-id PongNoFrameskip-v4 --preset fast
+ARGS ?= --env-id PongNoFrameskip-v4 --preset fast --capture-video
 BIN := .venv/bin
 
 .PHONY: train test lint setup
