@@ -279,6 +279,7 @@ def test_rewards_are_scaled_by_all_returns_so_far():
 @pytest.mark.parametrize("rows", [1, 32])
 def test_dense_is_linear(rows):
     layer, x = Dense(1024, 512), torch.randn(rows, 1024, requires_grad=True)
+    assert torch.allclose(layer(x), F.linear(x, layer.weight, layer.bias), atol=1e-5)
     ours, theirs = (
         (y, *torch.autograd.grad(y.square().sum(), [x, *layer.parameters()]))
         for y in (layer(x), F.linear(x, layer.weight, layer.bias))
