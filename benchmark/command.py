@@ -5,16 +5,12 @@ from collections.abc import Callable
 
 import tyro
 
-from common.errors import Failed, Refused
+from common.errors import Failed, exit_statuses
 
 
 def run(main: Callable[..., int]) -> None:
-    try:
-        sys.exit(tyro.cli(main))
-    except Refused as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
-    except (Failed, OSError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    with exit_statuses():
+        try:
+            sys.exit(tyro.cli(main))
+        except OSError as error:
+            raise Failed(error) from None

@@ -110,13 +110,7 @@ def main(
         return 0
 
     logs = root / ".submitit"
-    try:
-        logs.mkdir(parents=True, exist_ok=True)
-        lock = (logs / "lock").open("w")
-    except OSError as error:
-        raise Refused(f"--runs {root} cannot be written: {error.strerror}; choose another folder") from None
-    with lock, StopRequest() as stop:
-        folder.lock(lock, "--runs", root)
+    with folder.lock("--runs", root, f"{logs.name}/lock"), StopRequest() as stop:
         record(cells, root)
         queue = (
             Slurm(todo, logs, cores_per_run, parallel, minutes, list(sbatch))

@@ -41,7 +41,7 @@ def score_tables(variants: list[Variant]) -> tuple[Table, str]:
     games, names = sorted({game for game, _ in scores}), list(dict.fromkeys(variant.name for variant in variants))
 
     def cell(values: list[float]) -> str:
-        deviation = "" if len(values) < 2 else f" ± {number(statistics.stdev(values))}"
+        deviation = "" if (std := spread(values)) is None else f" ± {number(std)}"
         return f"{number(statistics.fmean(values))}{deviation} ({len(values)})" if values else ""
 
     rows = [["Game", *names], *([game, *(cell(scores.get((game, name), [])) for name in names)] for game in games)]

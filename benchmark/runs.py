@@ -38,6 +38,13 @@ def finish(process: subprocess.Popen[str], status: int = 0) -> str:
     return output
 
 
+def seconds(words: list[str], **options: Any) -> float:
+    """The time that a command takes."""
+    started = time.perf_counter()
+    finish(start(words, **options))
+    return time.perf_counter() - started
+
+
 def rows(run_dir: Path, key: str = "global_step") -> list[dict[str, float]]:
     """The whole lines of metrics.jsonl that have this key."""
     path = run_dir / "metrics.jsonl"

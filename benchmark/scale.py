@@ -109,9 +109,8 @@ def report() -> None:
             ending = {"global_step": 10**7, "eval_returns": [100.0 * seed] * 30}
             (folder / "result.json").write_text(json.dumps(result | own | ending))
             (folder / "metrics.jsonl").write_text(metrics)
-        started = time.perf_counter()
-        runs.finish(runs.start([sys.executable, "-m", "benchmark.report", str(root)], cwd=runs.ROOT))
-        print(f"570 runs, {570 * len(metrics) / 1e9:.1f} GB of metrics: {time.perf_counter() - started:.1f} s")
+        seconds = runs.seconds([sys.executable, "-m", "benchmark.report", str(root)], cwd=runs.ROOT)
+        print(f"570 runs, {570 * len(metrics) / 1e9:.1f} GB of metrics: {seconds:.1f} s")
 
 
 if __name__ == "__main__":

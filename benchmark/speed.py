@@ -54,15 +54,15 @@ class Entry:
 def variants(dqn: str, game: str) -> list[Entry]:
     """What a flag costs, beside the same script without it."""
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}
+    many_actions = "--env-id BattleZoneNoFrameskip-v4"  # it has 18
     found = []
     for name, line, warm_up, steps, changes in (
-        ("DQN", dqn, 1024, 1024, ["--num-envs 1", "--num-envs 128", "--no-grayscale"]),
-        ("A2C", "a2c_atari.py", 1280, 5120, ["--num-envs 128", "--no-grayscale", "--track"]),
+        ("DQN", dqn, 1024, 1024, ["--num-envs 1", "--num-envs 128", "--no-grayscale", many_actions]),
+        ("A2C", "a2c_atari.py", 1280, 5120, ["--num-envs 128", "--no-grayscale", "--track", many_actions]),
         ("A2C, 1 environment", "a2c_atari.py --num-envs 1", 200, 1000, []),
         ("A3C", "a3c_async.py --num-workers 2", 1600, 8000, ["--lstm"]),
     ):
         line += f" --env-id {game}"
-        changes += ["--env-id BattleZoneNoFrameskip-v4"] if name in ("DQN", "A2C") else []  # it has 18 actions
         found.append(Entry(name, line, warm_up, steps))
         found += [Entry(f"{name} {c}", f"{line} {c}", warm_up, steps, [name], environment=offline) for c in changes]
     return found

@@ -11,12 +11,7 @@ from pathlib import Path
 import tyro
 
 from benchmark import runs
-
-
-def seconds(words: list[str]) -> float:
-    started = time.perf_counter()
-    runs.finish(runs.start(words))
-    return time.perf_counter() - started
+from benchmark.runs import seconds
 
 
 def one_round() -> Iterator[tuple[str, float]]:

@@ -100,8 +100,13 @@ def git_commit(script: Path) -> str | None:
     return answers[-1].stdout.decode().strip()
 
 
-def lock(file: IO[str], flag: str, path: Path) -> None:
-    """Claim the folder `path` until `file` is closed. The system frees it when this process ends, however it ends."""
+def lock(flag: str, path: Path, name: str = ".lock") -> IO[str]:
+    """Make and claim the folder `path`, until the file that is returned is closed or this process ends in any way."""
+    try:
+        (path / name).parent.mkdir(parents=True, exist_ok=True)
+        file = (path / name).open("w")
+    except OSError as error:
+        raise Refused(f"{flag} {path} cannot be written: {error.strerror}; choose another folder") from None
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -109,6 +114,7 @@ def lock(file: IO[str], flag: str, path: Path) -> None:
         raise Refused(f"{flag} {path} is in use by another process; stop that one, or choose another") from None
     except OSError as error:  # some cluster file systems are mounted without locks
         print(f"{path} cannot be locked ({error.strerror}): take care to start only one run in it")
+    return file
 
 
 class Folder:
@@ -132,12 +138,7 @@ class Folder:
             raise Refused(f"--run-dir {self.path} has a {taken[0]} and no config.json; choose another folder")
 
     def claim(self) -> None:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self.lock = (self.path / ".lock").open("w")
-        except OSError as error:
-            raise Refused(f"--run-dir {self.path} cannot be written: {error.strerror}; choose another folder") from None
-        lock(self.lock, "--run-dir", self.path)
+        self.lock = lock("--run-dir", self.path)
 
     def refuse_changes(self, config: dict[str, Any]) -> None:
         cls, now = type(self.args), flags.to_json(self.args)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from common import checkpoint, device, flags, folder, machine
-from common.errors import Failed, Refused
+from common.errors import Refused, exit_statuses
 from common.evaluate import evaluate, protocol
 from common.flags import AnyFlags, Presets
 from common.run import check_input
@@ -30,7 +30,7 @@ def launch(
     cpu_only: bool = False,
 ) -> None:
     """Train with the flags on the command line or, with --eval-only, evaluate the `network` of an earlier run."""
-    try:
+    with exit_statuses():
         given = flags.parse(cls, sys.argv[1:], {})
         args = flags.parse(cls, sys.argv[1:], presets[given.preset]) if presets[given.preset] else given
         if args.dry_run:
@@ -39,11 +39,6 @@ def launch(
             evaluate_run(given, network, cpu_only)
         else:
             train(args)
-    except (Refused, Failed) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, Refused) else 1)
-    except KeyboardInterrupt:  # before the run began, so there is nothing to save
-        sys.exit(130)
 
 
 def describe(args: AnyFlags, make_network: Callable[[AnyFlags, Task], Any]) -> None:
