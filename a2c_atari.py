@@ -43,8 +43,8 @@ class Args(Flags):
     """environments that act at once"""
     num_steps: Size = 5
     """steps of each environment in a rollout"""
-    network: Literal["nature", "small", "tiny"] = "nature"
-    """the convolutions: those of Mnih et al. 2015, of Mnih et al. 2016, or a thin, quick set"""
+    network: Literal["nature", "small", "thin", "tiny"] = "nature"
+    """the convolutions: those of Mnih et al. 2015, of Mnih et al. 2016, or one of two quick sets"""
     hidden_size: Few = 512
     """units in the last hidden layer"""
     layer_norm: bool = False
@@ -89,7 +89,7 @@ PRESETS: Presets = {
         "total_timesteps": 1_000_000,
         "precision": "auto",
         "center_frames": True,
-        "network": "tiny",
+        "network": "thin",
         "hidden_size": 256,
         "layer_norm": True,
         "gamma": 0.98,
@@ -103,7 +103,8 @@ PRESETS: Presets = {
 CONVOLUTIONS = {  # filters, kernel, stride
     "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],
     "small": [(16, 8, 4), (32, 4, 2)],
-    "tiny": [(32, 4, 4), (32, 3, 2), (64, 3, 2)],
+    "thin": [(16, 4, 4), (32, 3, 2), (32, 4, 2)],
+    "tiny": [(32, 4, 4), (32, 3, 2), (64, 3, 2)],  # blind to the last 8 of 84 rows and columns
 }
 
 

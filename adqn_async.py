@@ -42,8 +42,8 @@ class Args(Flags):
     """environments in all, split among the workers"""
     num_steps: Size = 5
     """steps of each environment for each update"""
-    network: Literal["nature", "small", "tiny"] = "small"
-    """the convolutions: those of Mnih et al. 2015, of Mnih et al. 2016, or a thin, quick set"""
+    network: Literal["nature", "small", "thin", "tiny"] = "small"
+    """the convolutions: those of Mnih et al. 2015, of Mnih et al. 2016, or one of two quick sets"""
     hidden_size: Few = 256
     """units in the last hidden layer"""
     layer_norm: bool = False
@@ -88,7 +88,7 @@ PRESETS: Presets = {
         "num_workers": 2,
         "precision": "auto",
         "center_frames": True,
-        "network": "tiny",
+        "network": "thin",
         "layer_norm": True,
         "gamma": 0.98,
         "target_network_frequency": 1_000,
@@ -104,7 +104,8 @@ FINAL_EPSILONS = {0.1: 0.4, 0.01: 0.3, 0.5: 0.3}  # each with the chance that an
 CONVOLUTIONS = {  # filters, kernel, stride
     "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],
     "small": [(16, 8, 4), (32, 4, 2)],
-    "tiny": [(32, 4, 4), (32, 3, 2), (64, 3, 2)],
+    "thin": [(16, 4, 4), (32, 3, 2), (32, 4, 2)],
+    "tiny": [(32, 4, 4), (32, 3, 2), (64, 3, 2)],  # blind to the last 8 of 84 rows and columns
 }
 
 

@@ -61,8 +61,8 @@ from common.task import Task
 class Args(Flags):
     num_envs: Few = 4
     """environments that act at once; the number of steps for each update stays the same"""
-    network: Literal["nature", "small", "tiny"] = "nature"
-    """the convolutions: those of Mnih et al. 2015, of Mnih et al. 2016, or a thin, quick set"""
+    network: Literal["nature", "small", "thin", "tiny"] = "nature"
+    """the convolutions: those of Mnih et al. 2015, of Mnih et al. 2016, or one of two quick sets"""
     hidden_size: Few = 512
     """units in the last hidden layer, for each stream"""
     layer_norm: bool = False
@@ -136,7 +136,7 @@ PRESETS: Presets = {
         "num_envs": 16,
         "precision": "auto",
         "center_frames": True,
-        "network": "tiny",
+        "network": "thin",
         "hidden_size": 256,
         "layer_norm": True,
         "gamma": 0.98,
@@ -157,7 +157,8 @@ PRESETS: Presets = {
 CONVOLUTIONS = {  # filters, kernel, stride
     "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],
     "small": [(16, 8, 4), (32, 4, 2)],
-    "tiny": [(32, 4, 4), (32, 3, 2), (64, 3, 2)],
+    "thin": [(16, 4, 4), (32, 3, 2), (32, 4, 2)],
+    "tiny": [(32, 4, 4), (32, 3, 2), (64, 3, 2)],  # blind to the last 8 of 84 rows and columns
 }
 
 
