@@ -150,12 +150,26 @@ class Core(nn.Module):
         """The memory of nothing, (1, M). It broadcasts over any number of environments."""
         return self.trunk.join.weight.new_zeros(1, 2 * self.lstm.hidden_size if self.lstm else 0)
 
-    def forward(self, obs: Obs, memory: Tensor) -> tuple[Tensor, Tensor]:
-        hidden = self.trunk(obs)
+    def recall(self, hidden: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
         if self.lstm:
             hidden, cell = self.lstm(hidden, memory.expand(len(hidden), -1).chunk(2, dim=1))
             memory = torch.cat([hidden, cell], dim=1)
         return hidden, memory
+
+    def forward(self, features: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """One step on from what the trunk saw: the last hidden layer, (N, H), and the new memory."""
+        return self.recall(self.trunk.mix(features), memory)
+
+    def unroll(self, features: Tensor, first: Tensor, memory: Tensor) -> Tensor:
+        """A segment again, from the memory that it began with: (T, N, H).
+
+        The dense layer takes all steps at once, so its large gradient is computed once and not T times.
+        """
+        outputs = []
+        for hidden, new_game in zip(self.trunk.mix(features.flatten(0, 1)).chunk(len(first)), first, strict=True):
+            hidden, memory = self.recall(hidden, forget(memory, new_game))
+            outputs.append(hidden)
+        return torch.stack(outputs)
 
 
 class ActorCritic(nn.Module):
@@ -168,7 +182,7 @@ class ActorCritic(nn.Module):
 
     def forward(self, obs: Obs, memory: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Logits, (N, A); values, (N,); and the memory after this observation."""
-        hidden, memory = self.core(obs, memory)
+        hidden, memory = self.core(self.core.trunk.see(obs), memory)
         return self.actor(hidden), self.critic(hidden).squeeze(1), memory
 
     def policy(self) -> tuple[Policy, str]:
@@ -183,7 +197,7 @@ class ActorCritic(nn.Module):
 
 
 class Rollout(NamedTuple):
-    """One step of N environments or, stacked, T of them. Logits and values keep their graph from acting."""
+    """T steps of N environments. Logits are (T, N, A), and the rest (T, N)."""
 
     logits: Tensor
     values: Tensor
@@ -276,20 +290,23 @@ def work(args: Args, worker: Worker, shared: ActorCritic, optimizer: SharedRMSPr
     while worker.running():
         lr = learning_rate(args, worker.step)
         copy_weights(shared, local)
-        memory = memory.detach()  # backpropagation stops at the start of the segment
+        first_memory = memory  # backpropagation stops here
 
         steps = []
         for _ in range(args.num_steps):
-            logits, values, memory = local(now.obs, memory)
-            actions = sample(logits)
-            now = worker.envs.step(actions)
+            features, first = local.core.trunk.see(now.obs), now.first  # the update reuses the convolutions' graph
             with torch.no_grad():
-                last_values = local(now.last_obs, memory)[1] if now.truncated.any() else torch.zeros_like(values)
+                hidden, memory = local.core(features, memory)
+                actions = sample(local.actor(hidden))
+                now = worker.envs.step(actions)
+                last_values = local(now.last_obs, memory)[1] if now.truncated.any() else torch.zeros(len(actions))
             memory = forget(memory, now.first)
-            steps.append(Rollout(logits, values, actions, now.reward, now.terminated, now.truncated, last_values))
+            steps.append((features, first, actions, now.reward, now.terminated, now.truncated, last_values))
             worker.record(len(actions), now.games)
 
-        rollout = Rollout(*map(torch.stack, zip(*steps, strict=True)))
+        features, first, *outcomes = map(torch.stack, zip(*steps, strict=True))
+        hidden = local.core.unroll(features, first, first_memory)
+        rollout = Rollout(local.actor(hidden), local.critic(hidden).squeeze(2), *outcomes)
         with torch.no_grad():
             _, bootstrap, _ = local(now.obs, memory)
         loss, metrics = actor_critic_loss(args, rollout, gae(rollout, bootstrap, args.gamma, args.gae_lambda))

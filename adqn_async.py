@@ -157,12 +157,26 @@ class Core(nn.Module):
         """The memory of nothing, (1, M). It broadcasts over any number of environments."""
         return self.trunk.join.weight.new_zeros(1, 2 * self.lstm.hidden_size if self.lstm else 0)
 
-    def forward(self, obs: Obs, memory: Tensor) -> tuple[Tensor, Tensor]:
-        hidden = self.trunk(obs)
+    def recall(self, hidden: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
         if self.lstm:
             hidden, cell = self.lstm(hidden, memory.expand(len(hidden), -1).chunk(2, dim=1))
             memory = torch.cat([hidden, cell], dim=1)
         return hidden, memory
+
+    def forward(self, features: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """One step on from what the trunk saw: the last hidden layer, (N, H), and the new memory."""
+        return self.recall(self.trunk.mix(features), memory)
+
+    def unroll(self, features: Tensor, first: Tensor, memory: Tensor) -> Tensor:
+        """A segment again, from the memory that it began with: (T, N, H).
+
+        The dense layer takes all steps at once, so its large gradient is computed once and not T times.
+        """
+        outputs = []
+        for hidden, new_game in zip(self.trunk.mix(features.flatten(0, 1)).chunk(len(first)), first, strict=True):
+            hidden, memory = self.recall(hidden, forget(memory, new_game))
+            outputs.append(hidden)
+        return torch.stack(outputs)
 
 
 class QNetwork(nn.Module):
@@ -174,7 +188,7 @@ class QNetwork(nn.Module):
 
     def forward(self, obs: Obs, memory: Tensor) -> tuple[Tensor, Tensor]:
         """Q(s, a), as (N, A), and the memory after this observation."""
-        hidden, memory = self.core(obs, memory)
+        hidden, memory = self.core(self.core.trunk.see(obs), memory)
         return self.actions(hidden), memory
 
     def policy(self) -> tuple[Policy, str]:
@@ -204,9 +218,9 @@ class Target(nn.Module):
 
 
 class Rollout(NamedTuple):
-    """One step of N environments or, stacked, T of them."""
+    """T steps of N environments, each field (T, N)."""
 
-    q: Tensor  # of the action taken, with its graph from acting
+    q: Tensor  # of the action taken
     rewards: Tensor
     terminated: Tensor
     truncated: Tensor
@@ -288,24 +302,27 @@ def work(args: Args, worker: Worker, shared: QNetwork, target: Target, optimizer
         fallen = linear(0.0, 1.0, worker.step - args.exploration_starts, fall_steps)
         epsilon = args.start_e + fallen * (end_e - args.start_e)
         copy_weights(shared, local)
-        memory = memory.detach()  # backpropagation stops at the start of the segment
+        first_memory = memory  # backpropagation stops here
 
         steps = []
         for t in range(1, args.num_steps + 1):
-            q, memory = local(now.obs, memory)
+            features, first = local.core.trunk.see(now.obs), now.first  # the update reuses the convolutions' graph
+            with torch.no_grad():
+                hidden, memory = local.core(features, memory)
+                actions = epsilon_greedy(local.actions(hidden), epsilon)
             if args.lstm:  # the target follows the game with a memory of its own
                 _, target_memory = target.network(now.obs, target_memory)
-            actions = epsilon_greedy(q, epsilon)
             now = worker.envs.step(actions)
             next_values = torch.zeros(len(actions))
             if t == args.num_steps or now.truncated.any():
                 next_values = target.network(now.last_obs, target_memory)[0].amax(dim=1)
             memory, target_memory = forget(memory, now.first), forget(target_memory, now.first)
-            taken = q.gather(1, actions.unsqueeze(1)).squeeze(1)
-            steps.append(Rollout(taken, now.reward, now.terminated, now.truncated, next_values))
+            steps.append((features, first, actions, now.reward, now.terminated, now.truncated, next_values))
             worker.record(len(actions), now.games)
 
-        rollout = Rollout(*map(torch.stack, zip(*steps, strict=True)))
+        features, first, actions, *outcomes = map(torch.stack, zip(*steps, strict=True))
+        q = local.actions(local.core.unroll(features, first, first_memory))
+        rollout = Rollout(q.gather(2, actions.unsqueeze(2)).squeeze(2), *outcomes)
         loss = F.mse_loss(rollout.q, n_step_returns(rollout, args.gamma))
 
         local.zero_grad()

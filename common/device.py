@@ -108,9 +108,10 @@ def clip_gradients(weights: Iterable[Tensor], max_norm: float) -> Tensor:
 
 
 class Dense(nn.Linear):
-    """nn.Linear, with a large float32 layer on a CPU left to oneDNN: torch's default takes twice as long on Zen 5."""
+    """nn.Linear, with a large float32 batch on a CPU left to oneDNN: torch's default takes twice as long on Zen 5."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu and self.weight.numel() >= 2**18 and ONEDNN and not torch.is_autocast_enabled("cpu"):
+        large = len(x) > 1 and self.weight.numel() >= 2**18
+        if large and x.is_cpu and ONEDNN and not torch.is_autocast_enabled("cpu"):
             return super().forward(x.to_mkldnn()).to_dense()
         return super().forward(x)

@@ -19,7 +19,8 @@ import numpy as np
 from common import flags
 from common.errors import Failed, Refused
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+RETUNED = {1: ("network", "total_timesteps")}  # the values of presets that have changed since each earlier format
 PACKAGES = ("torch", "numpy", "gymnasium", "ale-py", "opencv-python-headless", "vizdoom", "box2d")
 RUN_FILES = ("metrics.jsonl", "checkpoints", "model.pt", "result.json")
 
@@ -117,15 +118,26 @@ def lock(flag: str, path: Path, name: str = ".lock") -> IO[str]:
     return file
 
 
+def locate(args: flags.Flags) -> Path:
+    """--run-dir or, under runs/, the sweep's name for this run or a new one."""
+    sweep_run = os.environ.get("WANDB_RUN_ID") if "WANDB_SWEEP_ID" in os.environ else None
+    unique = f"{args.env_id}__{args.exp_name}__{args.seed}__{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
+    return Path(args.run_dir or Path("runs", re.sub(r"[^\w.-]", "-", sweep_run or unique)[-200:])).expanduser()
+
+
+def first_preset(args: flags.Flags, preset: dict[str, Any]) -> dict[str, Any]:
+    """`preset` as it was when this run began, so that the same command resumes it in a later release."""
+    if config := read_config(locate(args), script_path(args).stem):
+        return preset | {name: config[name] for name in RETUNED.get(config["format_version"], ()) if name in preset}
+    return preset
+
+
 class Folder:
     """Nothing is written before `create`, so input that is refused leaves no trace."""
 
     def __init__(self, args: flags.Flags, bfloat16: bool) -> None:
         """`bfloat16` is what --precision auto comes to in a new run. A resumed one keeps its first precision."""
-        self.args, self.script = args, script_path(args).stem
-        sweep_run = os.environ.get("WANDB_RUN_ID") if "WANDB_SWEEP_ID" in os.environ else None
-        unique = f"{args.env_id}__{args.exp_name}__{args.seed}__{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
-        self.path = Path(args.run_dir or Path("runs", re.sub(r"[^\w.-]", "-", sweep_run or unique)[-200:])).expanduser()
+        self.args, self.script, self.path = args, script_path(args).stem, locate(args)
         args.run_dir = str(self.path)
         self.lock: IO[str] | None = None
         self.config = read_config(self.path, self.script)

@@ -32,7 +32,8 @@ def launch(
     """Train with the flags on the command line or, with --eval-only, evaluate the `network` of an earlier run."""
     with exit_statuses():
         given = flags.parse(cls, sys.argv[1:], {})
-        args = flags.parse(cls, sys.argv[1:], presets[given.preset]) if presets[given.preset] else given
+        preset = folder.first_preset(given, presets[given.preset])
+        args = flags.parse(cls, sys.argv[1:], preset) if preset else given
         if args.dry_run:
             describe(args, network)
         elif args.eval_only:

@@ -35,7 +35,7 @@ def test_a_game_of_three_lives_is_one_unclipped_score():
 @each()
 def test_scripts_log_whole_unclipped_games(script):
     """F2, through each script."""
-    flags = "--env-id SpaceInvadersNoFrameskip-v4 --network tiny --frame-size 36 --num-envs 1 --total-timesteps 1100"
+    flags = "--env-id SpaceInvadersNoFrameskip-v4 --network thin --frame-size 36 --num-envs 1 --total-timesteps 1100"
     folder = train(script, flags)
     assert min(column(folder, "charts/episodic_length")) > 250  # no life lasts that long at first
     assert all(score % 5 == 0 and score > 0 for score in column(folder, "charts/episodic_return"))

@@ -295,6 +295,39 @@ def test_the_network_gets_every_frame_as_channels(count, stack, colours):
     torch.testing.assert_close(Inputs(layout, stack, mean).image(Obs(frames, None)), expected)
 
 
+@each()
+@pytest.mark.parametrize("preset", ["paper", "fast"])
+def test_each_presets_network_sees_every_pixel(script, preset):
+    """Strides that leave rows over would hide the bottom of the screen, where Breakout's paddle is."""
+    network = script.PRESETS[preset].get("network", script.Args.network)
+    task = task_for(script, f"--env-id BreakoutNoFrameskip-v4 --network {network}")
+    convolutions, pixels = script.Trunk(task.args, task, 8).image, torch.ones(1, 4, 84, 84, requires_grad=True)
+    for weight in convolutions.parameters():
+        nn.init.ones_(weight)
+    convolutions(pixels).sum().backward()
+    assert pixels.grad.all()
+
+
+@each(ADQN, A3C)
+@given(st.integers(1, 6), st.integers(1, 3), st.booleans(), st.integers(0, 999))
+def test_a_segment_unrolls_as_it_was_played(script, length, count, lstm, seed):
+    """M12, for the outputs and their gradients."""
+    torch.manual_seed(seed)
+    task = task_for(script, "--layer-norm --lstm" if lstm else "--layer-norm")
+    core = script.Core(task.args, task)
+    features, first = torch.randn(length, count, 32), torch.rand(length, count) < 0.3
+    memory = first_memory = core.blank() + torch.randn(count, 1)
+    played = []
+    for t in range(length):
+        hidden, memory = core(features[t], script.forget(memory, first[t]))
+        played.append(hidden)
+    ours, theirs = (
+        (hidden, torch.autograd.grad(hidden.square().sum(), core.trunk.join.weight))
+        for hidden in (core.unroll(features, first, first_memory), torch.stack(played))
+    )
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
 def test_final_epsilons_follow_the_paper():
     drawn = ADQN.final_epsilons(ADQN.Args(num_envs=10_000))
     assert [(drawn == epsilon).float().mean() for epsilon in (0.1, 0.01, 0.5)] == pytest.approx(

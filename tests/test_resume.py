@@ -1,5 +1,7 @@
 """Stopping, killing and resuming, with real processes and signals."""
 
+import importlib
+import json
 import os
 import resource
 import shlex
@@ -33,6 +35,7 @@ from helpers import (
     wait_until,
 )
 
+from common.folder import FORMAT_VERSION
 from common.run import Run
 
 LONG = "--total-timesteps 1e7 --log-frequency 100"
@@ -238,9 +241,9 @@ def test_a_run_moves_between_a_gpu_and_a_cpu(script):
 
 def test_a_later_format_is_refused(capsys):
     (path,) = checkpoints(train(A2C, "--stop-at 300"))
-    torch.save(load(path) | {"format_version": 2}, path)
+    torch.save(load(path) | {"format_version": FORMAT_VERSION + 1}, path)
     assert main(A2C, small(A2C)) == 2
-    assert "has format 2" in capsys.readouterr().err
+    assert f"has format {FORMAT_VERSION + 1}" in capsys.readouterr().err
 
 
 @each()
@@ -262,14 +265,23 @@ def test_a_folder_in_use_is_refused(capsys):
         assert process.poll() is None
 
 
-@each()
-def test_a_run_folder_of_format_1_resumes_and_evaluates(script):
-    folder = shutil.copytree(ROOT / "tests" / "format-1" / script.__name__, Path("run"))
+@pytest.mark.parametrize("stored", sorted(ROOT.glob("tests/format-*/*/")), ids=lambda path: "/".join(path.parts[-2:]))
+def test_a_run_folder_of_any_release_resumes_and_evaluates(stored):
+    folder = shutil.copytree(stored, Path("run"))
+    script = importlib.import_module(read(folder)["script"])
     lines, result = rows(folder), read(folder)
     assert main(script, ["--eval-only", "--run-dir", "run", "--no-cuda"]) == 0
     assert read(folder, next(folder.glob("eval-*.json")).name)["eval_returns"] == result["eval_returns"]
 
-    words = (ROOT / "tests" / "format-1" / f"{script.__name__}.flags").read_text().split()
+    words = stored.with_suffix(".flags").read_text().split()
     assert main(script, [*words, "--run-dir", "run"]) == 0
     assert rows(folder)[: len(lines)] == lines
     assert read(folder)["global_step"] == 2 * result["global_step"]
+
+
+def test_a_run_keeps_the_preset_that_it_began_with(capsys):
+    shutil.copytree(ROOT / "tests" / "format-1" / "a2c_atari-fast", "run")
+    words = ["--preset", "fast", "--env-id", "probes:Chain-v0", "--dry-run", "--run-dir"]
+    for extra, expected in ((["run"], "tiny"), (["run", "--network", "small"], "small"), (["new"], "thin")):
+        assert main(A2C, words + extra) == 0
+        assert json.loads(capsys.readouterr().out)["network"] == expected
