@@ -157,7 +157,7 @@ PRESETS: Presets = {
 CONVOLUTIONS = {  # filters, kernel, stride
     "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],
     "small": [(16, 8, 4), (32, 4, 2)],
-    "thin": [(16, 4, 4), (32, 3, 2), (32, 4, 2)],
+    "thin": [(16, 4, 4), (32, 3, 2), (32, 4, 2)],  # images are padded until its strides leave no pixel over
     "tiny": [(32, 4, 4), (32, 3, 2), (64, 3, 2)],  # blind to the last 8 of 84 rows and columns
 }
 
@@ -167,7 +167,7 @@ class Trunk(nn.Module):
 
     def __init__(self, args: Args, task: Task, width: int, dense: type[Dense] = Dense) -> None:
         super().__init__()
-        self.inputs = task.inputs()
+        self.inputs = task.inputs(pad=args.network == "thin")
         self.precision = args.precision
         self.image, self.vector = nn.Sequential(), nn.Sequential()
         channels, rows, columns = self.inputs.image_shape

@@ -17,6 +17,7 @@ from common.device import upload
 from common.errors import Refused
 
 SMALLEST_SIDE = 36  # the least that the Nature convolutions take
+TOTAL_STRIDE = 16  # of the coarsest convolutions, which see the whole of a side of 36, 52, 68, 84, ... pixels
 MOST_STATES = 100_000  # of one-hot inputs
 Arrays = tuple[np.ndarray, np.ndarray]  # images and vectors, in NumPy
 
@@ -164,18 +165,21 @@ class Inputs(nn.Module):
     """A network's first line: frames as floats on its device, and discrete states as one-hot vectors.
 
     Pixels are divided by the brightest value. Given a mean frame, they are centred on it and divided by a quarter
-    of that. A tiny image, such as a board, is magnified until the convolutions fit.
+    of that. A tiny image, such as a board, is magnified until the convolutions fit. With `pad`, zeros are added
+    below and to the right until they see every pixel.
     """
 
     mean_frame: Tensor | None
     columns: Tensor
     levels: Tensor
 
-    def __init__(self, layout: Layout, stack: int, mean_frame: Tensor | None = None) -> None:
+    def __init__(self, layout: Layout, stack: int, mean_frame: Tensor | None = None, pad: bool = False) -> None:
         super().__init__()
         height, width, channels = layout.image_shape
-        self.zoom = [math.ceil(SMALLEST_SIDE / max(1, side)) for side in (height, width)]
-        self.image_shape = (stack * channels, height * self.zoom[0], width * self.zoom[1])
+        self.magnified = tuple(side * math.ceil(SMALLEST_SIDE / max(1, side)) for side in (height, width))
+        below, right = ((SMALLEST_SIDE - side) % TOTAL_STRIDE if pad else 0 for side in self.magnified)
+        self.padding = (0, right, 0, below)
+        self.image_shape = (stack * channels, self.magnified[0] + below, self.magnified[1] + right)
         self.scale = (1 if mean_frame is None else 4) / layout.brightest
         self.register_buffer("mean_frame", None if mean_frame is None else mean_frame.repeat_interleave(stack, dim=2))
 
@@ -196,7 +200,9 @@ class Inputs(nn.Module):
         if self.mean_frame is not None:
             pixels.sub_(self.mean_frame)
         pixels = pixels.mul_(self.scale).permute(0, 3, 1, 2)
-        return pixels if self.zoom == [1, 1] else F.interpolate(pixels, self.image_shape[1:])
+        if self.magnified != (height, width):
+            pixels = F.interpolate(pixels, self.magnified)
+        return F.pad(pixels, self.padding) if any(self.padding) else pixels
 
     def vector(self, obs: Obs) -> Tensor:
         """(N, vector_size)."""

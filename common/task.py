@@ -31,8 +31,8 @@ class Task:
     slow: bool = False
     mean_frame: Tensor | None = None
 
-    def inputs(self) -> Inputs:
-        return Inputs(self.layout, self.args.frame_stack or 1, self.mean_frame)
+    def inputs(self, pad: bool = False) -> Inputs:
+        return Inputs(self.layout, self.args.frame_stack or 1, self.mean_frame, pad)
 
     def threads(self, cores: int) -> int:
         """Without convolutions there is so little arithmetic that waking a second thread costs more than it saves."""

@@ -7,14 +7,16 @@ import torch
 import torch.nn.functional as F
 from gymnasium import spaces
 from helpers import A2C, A3C, ADQN, DQN, SCRIPTS, column, each, task_for, train
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 from torch import nn, tensor
 
+from common import flags
 from common.device import Dense, clip_gradients
 from common.envs import Envs, TimeStep, seeds
 from common.observations import Inputs, Layout, Obs
+from common.run import check_input
 
 CPU = torch.device("cpu")
 
@@ -295,17 +297,27 @@ def test_the_network_gets_every_frame_as_channels(count, stack, colours):
     torch.testing.assert_close(Inputs(layout, stack, mean).image(Obs(frames, None)), expected)
 
 
+def sees_every_pixel(script, preset, size):
+    args = flags.parse(script.Args, ["--frame-size", str(size), "--no-center-frames"], script.PRESETS[preset])
+    trunk = script.Trunk(args, check_input(args), 8)
+    for weight in trunk.parameters():
+        nn.init.ones_(weight)
+    frames = torch.ones(1, 4, size, size, 1, requires_grad=True)
+    trunk.see(Obs(frames, None)).sum().backward()
+    return frames.grad.all()
+
+
 @each()
 @pytest.mark.parametrize("preset", ["paper", "fast"])
-def test_each_presets_network_sees_every_pixel(script, preset):
+def test_each_preset_sees_the_whole_of_an_atari_frame(script, preset):
     """Strides that leave rows over would hide the bottom of the screen, where Breakout's paddle is."""
-    network = script.PRESETS[preset].get("network", script.Args.network)
-    task = task_for(script, f"--env-id BreakoutNoFrameskip-v4 --network {network}")
-    convolutions, pixels = script.Trunk(task.args, task, 8).image, torch.ones(1, 4, 84, 84, requires_grad=True)
-    for weight in convolutions.parameters():
-        nn.init.ones_(weight)
-    convolutions(pixels).sum().backward()
-    assert pixels.grad.all()
+    assert sees_every_pixel(script, preset, 84)
+
+
+@settings(max_examples=10)
+@given(st.integers(1, 130))
+def test_the_fast_preset_sees_the_whole_of_any_frame(size):
+    assert sees_every_pixel(DQN, "fast", size)
 
 
 @each(ADQN, A3C)
