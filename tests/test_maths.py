@@ -300,11 +300,11 @@ def test_the_network_gets_every_frame_as_channels(count, stack, colours):
 def sees_every_pixel(script, preset, size):
     args = flags.parse(script.Args, ["--frame-size", str(size), "--no-center-frames"], script.PRESETS[preset])
     trunk = script.Trunk(args, check_input(args), 8)
-    for weight in trunk.parameters():
-        nn.init.ones_(weight)
-    frames = torch.ones(1, 4, size, size, 1, requires_grad=True)
-    trunk.see(Obs(frames, None)).sum().backward()
-    return frames.grad.all()
+    for name, weight in trunk.named_parameters():
+        nn.init.constant_(weight, float(name.endswith("weight")))
+    frames = torch.zeros(size, 4, size, size, 1)
+    frames[range(size), 0, range(size), range(size)] = 1  # one pixel in each, covering every row and column
+    return trunk.see(Obs(frames, None)).any(dim=1).all()
 
 
 @each()
