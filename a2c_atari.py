@@ -108,6 +108,14 @@ CONVOLUTIONS = {  # filters, kernel, stride
 }
 
 
+def init_orthogonal(part: nn.Module, gain: float) -> None:
+    """Orthogonal weights, and biases of 0: random ones would drown out the signal from a ball of a few pixels."""
+    for layer in part.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            layer.weight.data.copy_(nn.init.orthogonal_(torch.empty(layer.weight.shape), gain))
+            nn.init.zeros_(layer.get_parameter("bias"))
+
+
 class Trunk(nn.Module):
     """Convolutions over the image and a layer over the vector, whichever the task has, joined in `width` units."""
 
@@ -175,11 +183,8 @@ class ActorCritic(nn.Module):
         self.trunk = Trunk(args, task, args.hidden_size, dense)
         self.actor = dense(args.hidden_size, task.num_actions)
         self.critic = dense(args.hidden_size, 1)
-        for layer in self.modules():
-            if isinstance(layer, nn.Conv2d | nn.Linear):
-                gain = 0.01 if layer is self.actor else 1.0 if layer is self.critic else math.sqrt(2)
-                layer.weight.data.copy_(nn.init.orthogonal_(torch.empty(layer.weight.shape), gain))
-                nn.init.zeros_(layer.get_parameter("bias"))
+        for part, gain in (self.trunk, math.sqrt(2)), (self.actor, 0.01), (self.critic, 1.0):
+            init_orthogonal(part, gain)
 
     def heads(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Logits, (..., A), and values, (...), from what the trunk saw."""

@@ -16,6 +16,7 @@ Departures from the paper:
 import common  # noqa: F401  # isort: skip  (first, because it configures torch's threads)
 
 import copy
+import math
 from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple
 
@@ -47,6 +48,8 @@ class Args(Flags):
     """units in the last hidden layer"""
     layer_norm: bool = False
     """normalise the last hidden layer"""
+    orthogonal_init: bool = False
+    """start from orthogonal weights and biases of 0, in place of torch's defaults"""
     lstm: bool = False
     """add an LSTM of as many cells after it"""
 
@@ -86,6 +89,7 @@ PRESETS: Presets = {
         "center_frames": True,
         "network": "thin",
         "layer_norm": True,
+        "orthogonal_init": True,
         "gamma": 0.98,
         "gae_lambda": 0.9,
         "learning_rate": 5e-4,
@@ -100,6 +104,14 @@ CONVOLUTIONS = {  # filters, kernel, stride
     "thin": [(16, 4, 4), (32, 3, 2), (32, 4, 2)],  # images are padded until its strides leave no pixel over
     "tiny": [(32, 4, 4), (32, 3, 2), (64, 3, 2)],  # blind to the last 8 of 84 rows and columns
 }
+
+
+def init_orthogonal(part: nn.Module, gain: float) -> None:
+    """Orthogonal weights, and biases of 0: random ones would drown out the signal from a ball of a few pixels."""
+    for layer in part.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            layer.weight.data.copy_(nn.init.orthogonal_(torch.empty(layer.weight.shape), gain))
+            nn.init.zeros_(layer.get_parameter("bias"))
 
 
 class Trunk(nn.Module):
@@ -179,6 +191,9 @@ class ActorCritic(nn.Module):
         self.core = Core(args, task)
         self.actor = nn.Linear(args.hidden_size, task.num_actions)
         self.critic = nn.Linear(args.hidden_size, 1)
+        if args.orthogonal_init:
+            for part, gain in (self.core, math.sqrt(2)), (self.actor, 0.01), (self.critic, 1.0):
+                init_orthogonal(part, gain)
 
     def forward(self, obs: Obs, memory: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Logits, (N, A); values, (N,); and the memory after this observation."""

@@ -17,6 +17,7 @@ Departures from the paper:
 import common  # noqa: F401  # isort: skip  (first, because it configures torch's threads)
 
 import copy
+import math
 from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple
 
@@ -48,6 +49,8 @@ class Args(Flags):
     """units in the last hidden layer"""
     layer_norm: bool = False
     """normalise the last hidden layer"""
+    orthogonal_init: bool = False
+    """start from orthogonal weights and biases of 0, in place of torch's defaults"""
     lstm: bool = False
     """add an LSTM of as many cells after it"""
 
@@ -84,12 +87,13 @@ class Args(Flags):
 PRESETS: Presets = {
     "paper": {},
     "fast": {
-        "total_timesteps": 1_200_000,
+        "total_timesteps": 1_000_000,
         "num_workers": 2,
         "precision": "auto",
         "center_frames": True,
         "network": "thin",
         "layer_norm": True,
+        "orthogonal_init": True,
         "gamma": 0.98,
         "target_network_frequency": 1_000,
         "learning_rate": 3e-4,
@@ -107,6 +111,14 @@ CONVOLUTIONS = {  # filters, kernel, stride
     "thin": [(16, 4, 4), (32, 3, 2), (32, 4, 2)],  # images are padded until its strides leave no pixel over
     "tiny": [(32, 4, 4), (32, 3, 2), (64, 3, 2)],  # blind to the last 8 of 84 rows and columns
 }
+
+
+def init_orthogonal(part: nn.Module, gain: float) -> None:
+    """Orthogonal weights, and biases of 0: random ones would drown out the signal from a ball of a few pixels."""
+    for layer in part.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            layer.weight.data.copy_(nn.init.orthogonal_(torch.empty(layer.weight.shape), gain))
+            nn.init.zeros_(layer.get_parameter("bias"))
 
 
 class Trunk(nn.Module):
@@ -185,6 +197,9 @@ class QNetwork(nn.Module):
         self.eval_epsilon = args.eval_epsilon
         self.core = Core(args, task)
         self.actions = nn.Linear(args.hidden_size, task.num_actions)
+        if args.orthogonal_init:
+            init_orthogonal(self.core, math.sqrt(2))
+            init_orthogonal(self.actions, 0.01)
 
     def forward(self, obs: Obs, memory: Tensor) -> tuple[Tensor, Tensor]:
         """Q(s, a), as (N, A), and the memory after this observation."""

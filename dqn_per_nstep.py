@@ -67,6 +67,8 @@ class Args(Flags):
     """units in the last hidden layer, for each stream"""
     layer_norm: bool = False
     """normalise the last hidden layer"""
+    orthogonal_init: bool = False
+    """start from orthogonal weights and biases of 0, in place of torch's defaults"""
     dueling: bool = True
     """learn a state's value and its actions' advantages in two streams"""
 
@@ -132,20 +134,21 @@ class Args(Flags):
 PRESETS: Presets = {
     "paper": {},
     "fast": {
-        "total_timesteps": 400_000,
+        "total_timesteps": 320_000,
         "num_envs": 16,
         "precision": "auto",
         "center_frames": True,
         "network": "thin",
         "hidden_size": 256,
         "layer_norm": True,
+        "orthogonal_init": True,
         "gamma": 0.98,
         "double_q": False,
         "target_network_frequency": 2_000,
         "learning_rate": 1e-3,
         "anneal_lr": True,
         "anneal_fraction": 0.5,
-        "adam_eps": 1e-4,
+        "adam_eps": 1e-5,
         "batch_size": 64,
         "train_frequency": 16,
         "learning_starts": 5_000,
@@ -160,6 +163,14 @@ CONVOLUTIONS = {  # filters, kernel, stride
     "thin": [(16, 4, 4), (32, 3, 2), (32, 4, 2)],  # images are padded until its strides leave no pixel over
     "tiny": [(32, 4, 4), (32, 3, 2), (64, 3, 2)],  # blind to the last 8 of 84 rows and columns
 }
+
+
+def init_orthogonal(part: nn.Module, gain: float) -> None:
+    """Orthogonal weights, and biases of 0: random ones would drown out the signal from a ball of a few pixels."""
+    for layer in part.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            layer.weight.data.copy_(nn.init.orthogonal_(torch.empty(layer.weight.shape), gain))
+            nn.init.zeros_(layer.get_parameter("bias"))
 
 
 class Trunk(nn.Module):
@@ -205,6 +216,9 @@ class QNetwork(nn.Module):
         self.trunk = Trunk(args, task, args.hidden_size * (2 if args.dueling else 1))
         self.value = nn.Linear(args.hidden_size, 1) if args.dueling else None
         self.actions = nn.Linear(args.hidden_size, task.num_actions)
+        if args.orthogonal_init:
+            for part in self.children():
+                init_orthogonal(part, math.sqrt(2) if part is self.trunk else 0.01)
 
     def forward(self, obs: Obs) -> Tensor:
         """Q(s, a), as (N, A). With dueling streams it is V(s) + A(s, a) - mean_a A(s, a)."""

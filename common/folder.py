@@ -20,7 +20,8 @@ from common import flags
 from common.errors import Failed, Refused
 
 FORMAT_VERSION = 2
-RETUNED = {1: ("network", "total_timesteps")}  # the values of presets that have changed since each earlier format
+# The values of presets that have changed since each earlier format.
+RETUNED = {1: {"network", "orthogonal_init", "adam_eps", "total_timesteps"}}
 PACKAGES = ("torch", "numpy", "gymnasium", "ale-py", "opencv-python-headless", "vizdoom", "box2d")
 RUN_FILES = ("metrics.jsonl", "checkpoints", "model.pt", "result.json")
 
@@ -127,9 +128,10 @@ def locate(args: flags.Flags) -> Path:
 
 def first_preset(args: flags.Flags, preset: dict[str, Any]) -> dict[str, Any]:
     """`preset` as it was when this run began, so that the same command resumes it in a later release."""
-    if config := read_config(locate(args), script_path(args).stem):
-        return preset | {name: config[name] for name in RETUNED.get(config["format_version"], ()) if name in preset}
-    return preset
+    if not (config := read_config(locate(args), script_path(args).stem)):
+        return preset
+    retuned = RETUNED.get(config["format_version"], set()) & preset.keys()
+    return preset | {name: config.get(name, getattr(type(args), name)) for name in retuned}
 
 
 class Folder:

@@ -359,6 +359,7 @@ def test_bfloat16_changes_the_arithmetic_and_little_else():
 @pytest.mark.parametrize(
     "name",
     [
+        "init_orthogonal",
         "Trunk",
         "linear",
         "learning_rate",
