@@ -128,13 +128,15 @@ def sort_runs(runs: list[Run], lacking: set[str]) -> tuple[list[Variant], list[s
     """The variants, and a note for each run that repeats another. `lacking` are labels with runs that do not count."""
     pools: dict[tuple[str, str], dict[str, list[Run]]] = defaultdict(lambda: defaultdict(list))
     for run in sorted(runs, key=lambda run: (run.label, not run.atari, run.game, run.seed)):
-        pools[run.label, "" if run.atari else run.game][json.dumps(run.settings, sort_keys=True)].append(run)
+        # A switch that is off is the same as none: a run from before it was added has the same settings.
+        in_force = {name: value for name, value in run.settings.items() if value is not False}
+        pools[run.label, "" if run.atari else run.game][json.dumps(in_force, sort_keys=True)].append(run)
 
     variants, notes = [], []
     for (label, _), alike in pools.items():
         settings = [group[0].settings for group in alike.values()]
         keys = dict.fromkeys(key for one in settings for key in one)
-        differing = [key for key in keys if len({json.dumps(one.get(key, [])) for one in settings}) > 1]
+        differing = [key for key in keys if len({json.dumps(one.get(key, False)) for one in settings}) > 1]
         for group in alike.values():
             games: dict[str, list[Run]] = defaultdict(list)
             for run in group:

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from gymnasium import spaces
-from helpers import A2C, A3C, ADQN, DQN, SCRIPTS, column, each, task_for, train
+from helpers import A2C, A3C, ADQN, DQN, SCRIPTS, column, each, network_class, task_for, train
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
@@ -295,6 +295,17 @@ def test_the_network_gets_every_frame_as_channels(count, stack, colours):
     frames = torch.randint(256, (count, stack, 36, 40, colours), dtype=torch.uint8)
     expected = (frames - mean).permute(0, 4, 1, 2, 3).flatten(1, 2) * 4 / 255
     torch.testing.assert_close(Inputs(layout, stack, mean).image(Obs(frames, None)), expected)
+
+
+@each()
+def test_orthogonal_init_leaves_a_blank_frame_no_features_and_the_actions_nearly_equal(script):
+    task = task_for(script, "--env-id PongNoFrameskip-v4 --network thin" + " --orthogonal-init" * (script is not A2C))
+    network = network_class(script)(task.args, task)
+    trunk, head = getattr(network, "core", network).trunk, getattr(network, "actor", None) or network.actions
+    assert not trunk(Obs(torch.zeros(1, 4, 84, 84, 1), None)).any()
+    for layer, gain in (trunk.image[0], 2**0.5), (trunk.join, 2**0.5), (head, 0.01):
+        rows = layer.weight.flatten(1) / gain
+        torch.testing.assert_close(rows @ rows.T, torch.eye(len(rows)))
 
 
 def sees_every_pixel(script, preset, size):

@@ -118,6 +118,13 @@ def test_runs_that_differ_are_never_pooled(difference, named, game):
     assert (len(first.runs), len(second.runs), second.name) == (1, 1, f"a ({named})")
 
 
+def test_a_run_from_before_a_switch_was_added_has_it_off():
+    write_run("a", "Pong", 1, [1])
+    write_run("a", "Pong", 2, [2], orthogonal_init=False)
+    write_run("a", "Pong", 3, [3], orthogonal_init=True)
+    assert [[run.seed for run in variant.runs] for variant in variants()] == [[1, 2], [3]]
+
+
 def test_tasks_with_their_own_defaults_share_a_column():
     write_run("a", "Pong", 1, [1])
     write_run("a", "CartPole-v1", 1, [9], protocol={"frame_skip": 1})

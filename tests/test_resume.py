@@ -280,8 +280,12 @@ def test_a_run_folder_of_any_release_resumes_and_evaluates(stored):
 
 
 def test_a_run_keeps_the_preset_that_it_began_with(capsys):
-    shutil.copytree(ROOT / "tests" / "format-1" / "a2c_atari-fast", "run")
-    words = ["--preset", "fast", "--env-id", "probes:Chain-v0", "--dry-run", "--run-dir"]
-    for extra, expected in ((["run"], "tiny"), (["run", "--network", "small"], "small"), (["new"], "thin")):
-        assert main(A2C, words + extra) == 0
-        assert json.loads(capsys.readouterr().out)["network"] == expected
+    def in_force(extra):
+        assert main(DQN, f"--preset fast --env-id probes:Chain-v0 --dry-run {extra}".split()) == 0
+        values = json.loads(capsys.readouterr().out)
+        return values["network"], values["orthogonal_init"]
+
+    shutil.copytree(ROOT / "tests" / "format-1" / "dqn_per_nstep-fast", "run")
+    assert in_force("--run-dir run") == ("tiny", False)
+    assert in_force("--run-dir run --network small") == ("small", False)
+    assert in_force("--run-dir new") == ("thin", True)
