@@ -83,7 +83,7 @@ class Args(Flags):
 PRESETS: Presets = {
     "paper": {},
     "fast": {
-        "total_timesteps": 1_000_000,
+        "total_timesteps": 1_400_000,
         "num_workers": 2,
         "precision": "auto",
         "center_frames": True,
@@ -92,7 +92,8 @@ PRESETS: Presets = {
         "orthogonal_init": True,
         "gamma": 0.98,
         "gae_lambda": 0.9,
-        "learning_rate": 5e-4,
+        "vf_coef": 0.5,
+        "learning_rate": 1e-3,
         "anneal_fraction": 0.5,
         "optimizer_eps": 1e-6,
     },
