@@ -134,7 +134,7 @@ class Args(Flags):
 PRESETS: Presets = {
     "paper": {},
     "fast": {
-        "total_timesteps": 320_000,
+        "total_timesteps": 360_000,
         "num_envs": 16,
         "precision": "auto",
         "center_frames": True,
