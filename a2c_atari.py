@@ -89,7 +89,7 @@ PRESETS: Presets = {
         "total_timesteps": 1_000_000,
         "precision": "auto",
         "center_frames": True,
-        "network": "thin",
+        "network": "tiny",
         "hidden_size": 256,
         "layer_norm": True,
         "gamma": 0.98,

@@ -87,13 +87,12 @@ class Args(Flags):
 PRESETS: Presets = {
     "paper": {},
     "fast": {
-        "total_timesteps": 1_000_000,
+        "total_timesteps": 1_200_000,
         "num_workers": 2,
         "precision": "auto",
         "center_frames": True,
-        "network": "thin",
+        "network": "tiny",
         "layer_norm": True,
-        "orthogonal_init": True,
         "gamma": 0.98,
         "target_network_frequency": 1_000,
         "learning_rate": 3e-4,
