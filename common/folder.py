@@ -21,7 +21,7 @@ from common.errors import Failed, Refused
 
 FORMAT_VERSION = 2
 # The values of presets that have changed since each earlier format.
-RETUNED = {1: {"network", "orthogonal_init", "total_timesteps", "learning_rate", "adam_eps", "vf_coef"}}
+RETUNED = {1: {"network", "orthogonal_init", "total_timesteps", "adam_eps"}}
 PACKAGES = ("torch", "numpy", "gymnasium", "ale-py", "opencv-python-headless", "vizdoom", "box2d")
 RUN_FILES = ("metrics.jsonl", "checkpoints", "model.pt", "result.json")
 
