@@ -38,11 +38,14 @@ def main(name: str, run_dirs: list[Path], /) -> None:
     """Copy finished runs to benchmark/results/NAME/, and plot all that are there in NAME.png, as the report does."""
     for run_dir in run_dirs:
         keep(run_dir, RESULTS / name / run_dir.name)
-    runs, _ = find_runs(RESULTS / name)
+    runs, left_out = find_runs(RESULTS / name)
     for run in runs:
         run.label = f"{run.result['script']}, {run.config['preset']}"
+    variants, repeats = sort_runs(runs, set())
+    for note in [note for _, note in left_out] + repeats:
+        print(f"Not plotted: {note}")
     curves: plots.Curves = {}
-    for variant in sort_runs(runs, set())[0]:
+    for variant in variants:
         for seeds in variant.games.values():
             curves.setdefault(seeds[0].result["env_id"], {})[variant.name] = [read_curve(run.path) for run in seeds]
     plots.draw(curves, "steps", [RESULTS / f"{name}.png"])

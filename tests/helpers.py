@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import re
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -151,3 +153,11 @@ def alive(processes):
             return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
     return [process for process in processes if runs(process)]
+
+
+def commands(page):
+    """The words of each command on a page of the docs, as a shell reads them. It finds no programs, so it runs none."""
+    blocks = re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)
+    show = r"""command_not_found_handle() { printf '%s\0' "$@"; echo; }; PATH=/nowhere"""
+    lines = run([shutil.which("bash"), "-c", "\n".join([show, *blocks])]).stdout.splitlines()
+    return [line.split("\0")[:-1] for line in lines]

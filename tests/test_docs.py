@@ -1,21 +1,12 @@
 """The docs' commands are ones that the scripts take, and their links lead somewhere."""
 
 import re
-import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, each, main, run
+from helpers import ROOT, commands, each, main
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("benchmark/*/README.md")]
-
-
-def commands(page):
-    """The words of each command, as a shell reads them. It finds no programs, so it runs none."""
-    blocks = re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)
-    show = r"""command_not_found_handle() { printf '%s\0' "$@"; echo; }; PATH=/nowhere"""
-    lines = run([shutil.which("bash"), "-c", "\n".join([show, *blocks])]).stdout.splitlines()
-    return [line.split("\0")[:-1] for line in lines]
 
 
 @each()

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import signal
 import sys
 import tempfile
@@ -23,6 +22,7 @@ from helpers import (
     alive,
     column,
     command,
+    commands,
     each,
     load,
     make_envs,
@@ -223,10 +223,9 @@ def test_vizdoom_leaves_nothing_behind(script, number):
 
 
 def test_the_example_in_the_docs_learns(monkeypatch):
-    page = (ROOT / "docs" / "environments.md").read_text()
-    code, line = re.search(r"```python\n(.*?)```.*?```sh\n(.*?)```", page, re.DOTALL).groups()
-    Path("catch.py").write_text(code)
+    page = ROOT / "docs" / "environments.md"
+    Path("catch.py").write_text(re.search(r"```python\n(.*?)```", page.read_text(), re.DOTALL)[1])
     monkeypatch.delenv("PYTHONPATH")
-    _, script, *words = shlex.split(line.replace("\\\n", ""))
+    _, script, *words = next(words for words in commands(page) if "catch:Catch-v0" in words)
     assert run([sys.executable, ROOT / script, *words, "--run-dir", "run"]).returncode == 0
     assert np.mean(read("run")["eval_returns"]) > 0.8

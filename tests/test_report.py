@@ -139,6 +139,17 @@ def test_kept_runs_share_a_line_only_if_their_settings_are_equal(monkeypatch):
     assert lines["a2c_atari, fast (learning_rate=0.2)"][0][:, [0, 2]].tolist() == [[100 * i, i] for i in range(1, 11)]
 
 
+def test_kept_runs_that_are_not_plotted_are_named(monkeypatch, capsys):
+    monkeypatch.setattr(keep, "RESULTS", Path("results"))
+    first = write_run("a", "Pong", 1, [0], preset="fast")
+    again = shutil.copytree(first, Path("again"))
+    unscored = write_run("a", "Pong", 2, [], preset="fast")
+    keep.main("pong", [first, again, unscored])
+    notes = capsys.readouterr().out
+    assert f"{unscored.name} has no evaluation games" in notes
+    assert "repeats the settings and seed" in notes and "again" in notes
+
+
 def test_tasks_with_their_own_defaults_share_a_column():
     write_run("a", "Pong", 1, [1])
     write_run("a", "CartPole-v1", 1, [9], protocol={"frame_skip": 1})

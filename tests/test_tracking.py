@@ -69,14 +69,10 @@ def test_a_sweep_file_runs_as_an_agent_would_run_it(monkeypatch, script):
     sweep = yaml.safe_load((ROOT / "benchmark" / "sweeps" / f"{script.__name__}.yaml").read_text())
     assert sweep.keys() == {"program", "method", "metric", "parameters"}
     for end in (0, -1):  # every value at both ends of its range is taken
-        values = {
-            name: spec.get("values", [spec.get("min", spec.get("value")), spec.get("max", spec.get("value"))])[end]
-            for name, spec in sweep["parameters"].items()
-        }
-        assigned = {name: {"value": value} for name, value in values.items()}
+        assigned = wandb_server.assign(sweep, end)
         flags.check(flags.parse(script.Args, create_sweep_command_args({"args": assigned})["args"], {}))
 
-    assigned |= {"total_timesteps": {"value": 2e2}, "max_episode_steps": {"value": 10}, "eval_episodes": {"value": 1}}
+    assigned = wandb_server.assign(sweep, -1, total_timesteps=2e2, max_episode_steps=10, eval_episodes=1)
     Path("assigned.yaml").write_text(yaml.safe_dump(assigned | {"wandb_version": 1}))
     for name, value in {
         "SWEEP_ID": "sweep1",

@@ -11,6 +11,15 @@ import yaml
 PROJECT = {"id": "1", "name": "my-paper", "entity": {"id": "1", "name": "my-team"}}
 
 
+def assign(sweep, end, **overrides):
+    """Each parameter's first or least value, if `end` is 0; its last or greatest, if -1."""
+    values = {
+        name: spec.get("values", [spec.get("min", spec.get("value")), spec.get("max", spec.get("value"))])[end]
+        for name, spec in sweep["parameters"].items()
+    }
+    return {name: {"value": value} for name, value in (values | overrides).items()}
+
+
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
@@ -53,12 +62,7 @@ class Server(ThreadingHTTPServer):
         }
 
     def first_run(self, sweep):
-        """Each parameter gets its first or its least value."""
-        values = {
-            name: spec.get("values", [spec.get("min", spec.get("value"))])[0]
-            for name, spec in sweep["parameters"].items()
-        }
-        args = {name: {"value": value} for name, value in (values | self.overrides).items()}
+        args = assign(sweep, 0, **self.overrides)
         return {"type": "run", "run_id": "run1", "program": sweep["program"], "args": args}
 
     def history(self):
