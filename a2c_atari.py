@@ -8,8 +8,8 @@ Schulman et al. 2016, Generalized advantage estimation: arxiv.org/abs/1506.02438
 Fortunato et al. 2018, Noisy networks for exploration: arxiv.org/abs/1706.10295
 
 Departures from the papers:
-- As in OpenAI's A2C, one network steps all environments together, has the Nature DQN's layers, and averages the
-  loss over the rollout.
+- As in OpenAI's A2C, one network steps all environments together, has the Nature DQN's layers, averages the loss
+  over the rollout, and keeps the learning rate constant.
 - Lambda is 0.95. The published A2C is --gae-lambda 1.
 - Noisy layers, which are off by default, use factorised noise, and leave the entropy bonus to --ent-coef.
 - A time limit is no ending: returns bootstrap through it.
@@ -30,7 +30,7 @@ from torch import Tensor, nn
 from common.device import Dense, autocast, clip_gradients, upload
 from common.envs import TimeStep
 from common.evaluate import Policy
-from common.flags import FREE, BelowOne, Few, Flags, Fraction, Limit, Positive, Presets, Share, Size, Weight
+from common.flags import FREE, BelowOne, Few, Flags, Fraction, Limit, Needs, Positive, Presets, Share, Size, Weight
 from common.launch import launch
 from common.observations import Obs
 from common.run import Run
@@ -70,9 +70,9 @@ class Args(Flags):
     """RMSProp as published, with epsilon inside the root, or Adam"""
     learning_rate: Positive = 7e-4
     """the optimizer's step size"""
-    anneal_lr: bool = True
+    anneal_lr: bool = False
     """lower the learning rate linearly to 0"""
-    anneal_fraction: Share = 1.0
+    anneal_fraction: Annotated[Share, Needs("anneal_lr")] = 1.0
     """the last part of the run, over which it falls"""
     optimizer_eps: Positive = 1e-5
     """the optimizer's epsilon"""
@@ -97,6 +97,7 @@ PRESETS: Presets = {
         "gae_lambda": 0.9,
         "optimizer": "adam",
         "learning_rate": 1e-3,
+        "anneal_lr": True,
         "anneal_fraction": 0.5,
     },
 }

@@ -27,7 +27,7 @@ from torch import Tensor, nn
 
 from common.device import Dense, autocast, clip_gradients
 from common.evaluate import Policy
-from common.flags import FREE, BelowOne, Count, Few, Flags, Fraction, Limit, Positive, Presets, Share, Size
+from common.flags import FREE, BelowOne, Count, Few, Flags, Fraction, Limit, Needs, Positive, Presets, Share, Size
 from common.launch import launch
 from common.observations import Obs
 from common.run import Run
@@ -64,7 +64,7 @@ class Args(Flags):
     """RMSProp's step size"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    anneal_fraction: Share = 1.0
+    anneal_fraction: Annotated[Share, Needs("anneal_lr")] = 1.0
     """the last part of the run, over which it falls"""
     optimizer_eps: Positive = 0.1
     """RMSProp's epsilon, inside the root"""

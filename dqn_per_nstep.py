@@ -43,6 +43,7 @@ from common.flags import (
     Flags,
     Fraction,
     Limit,
+    Needs,
     Positive,
     Presets,
     Range,
@@ -88,7 +89,7 @@ class Args(Flags):
     """Adam's step size"""
     anneal_lr: bool = False
     """lower the learning rate linearly to 0"""
-    anneal_fraction: Share = 1.0
+    anneal_fraction: Annotated[Share, Needs("anneal_lr")] = 1.0
     """the last part of the run, over which it falls"""
     adam_eps: Positive = 1.5e-4
     """Adam's epsilon"""

@@ -25,6 +25,13 @@ class Range:
     words: str
 
 
+@dataclass(frozen=True)
+class Needs:
+    """The switch without which a flag has no effect."""
+
+    switch: str
+
+
 TINY, HUGE = 1e-30, 1e30
 Count = Annotated[int, Range(0, 2**62, "0 or more")]
 Size = Annotated[int, Range(1, 2**62, "1 or more")]
@@ -138,7 +145,7 @@ def flag(name: str) -> str:
 
 
 def traits(cls: type[Flags]) -> dict[str, list[Any]]:
-    """Everything that each field's annotation is made of: its types, its Range, FREE."""
+    """Everything that each field's annotation is made of: its types, its Range, Needs, FREE."""
 
     def parts(hint: Any) -> list[Any]:
         return [hint, *(part for inner in get_args(hint) for part in parts(inner))]
@@ -162,6 +169,15 @@ def check(args: Flags) -> None:
         raise Refused("--negative-reward-penalty has no effect without --negative-reward-limit")
     if args.reward_scale == 0:
         raise Refused("--reward-scale 0 leaves nothing to learn from; 1 keeps rewards as they are")
+
+
+def refuse_idle(args: Flags, preset: Flags) -> None:
+    """Refuse a change from the preset to a flag whose switch is off."""
+    for name, parts in traits(type(args)).items():
+        changed = getattr(args, name) != getattr(preset, name)
+        for needs in parts:
+            if changed and isinstance(needs, Needs) and not getattr(args, needs.switch):
+                raise Refused(f"{flag(name)} has no effect without {flag(needs.switch)}")
 
 
 def to_json(args: Flags) -> dict[str, Any]:

@@ -19,9 +19,9 @@ import numpy as np
 from common import flags
 from common.errors import Failed, Refused
 
-FORMAT_VERSION = 2
-# The values of presets that have changed since each earlier format.
-RETUNED = {1: {"network", "orthogonal_init", "total_timesteps", "adam_eps"}}
+FORMAT_VERSION = 3
+# The flags whose defaults or presets changed with each format.
+RETUNED = {2: {"network", "orthogonal_init", "total_timesteps", "adam_eps"}, 3: {"anneal_lr", "anneal_fraction"}}
 PACKAGES = ("torch", "numpy", "gymnasium", "ale-py", "opencv-python-headless", "vizdoom", "box2d")
 RUN_FILES = ("metrics.jsonl", "checkpoints", "model.pt", "result.json")
 
@@ -130,8 +130,8 @@ def first_preset(args: flags.Flags, preset: dict[str, Any]) -> dict[str, Any]:
     """`preset` as it was when this run began, so that the same command resumes it in a later release."""
     if not (config := read_config(locate(args), script_path(args).stem)):
         return preset
-    retuned = RETUNED.get(config["format_version"], set()) & preset.keys()
-    return preset | {name: config.get(name, getattr(type(args), name)) for name in retuned}
+    retuned = [name for since, names in RETUNED.items() if since > config["format_version"] for name in names]
+    return preset | {name: config.get(name, getattr(type(args), name)) for name in retuned if hasattr(args, name)}
 
 
 class Folder:

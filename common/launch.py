@@ -34,6 +34,7 @@ def launch(
         given = flags.parse(cls, sys.argv[1:], {})
         preset = folder.first_preset(given, presets[given.preset])
         args = flags.parse(cls, sys.argv[1:], preset) if preset else given
+        flags.refuse_idle(args, cls(**preset))
         if args.dry_run:
             describe(args, network)
         elif args.eval_only:

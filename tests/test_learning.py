@@ -13,7 +13,7 @@ from common.observations import Obs
 
 QUICK = {
     DQN: "--learning-rate 3e-3 --anneal-lr --total-timesteps 5000 --target-network-frequency 40 --end-e 0.3",
-    A2C: "--learning-rate 5e-3 --optimizer-decay 0.9 --total-timesteps 16000 --num-envs 8",
+    A2C: "--learning-rate 5e-3 --anneal-lr --optimizer-decay 0.9 --total-timesteps 16000 --num-envs 8",
     ADQN: "--learning-rate 2e-2 --total-timesteps 16000 --num-envs 8 --target-network-frequency 200 --end-e 0.3",
     A3C: "--learning-rate 2e-2 --total-timesteps 16000 --num-envs 8",
 }

@@ -242,6 +242,11 @@ def test_the_learning_rate_falls_and_never_turns_negative(script):
     assert script.learning_rate(script.Args(anneal_lr=True, total_timesteps=203), 250) == 0
 
 
+@pytest.mark.parametrize(("extra", "rate"), [("", 7e-4), ("--preset fast --no-anneal-lr", 1e-3)])
+def test_a2c_keeps_its_learning_rate_unless_it_is_annealed(extra, rate):
+    assert set(column(train(A2C, f"--log-frequency 100 {extra}"), "charts/learning_rate")) == {rate}
+
+
 def test_noise_is_held_until_it_is_resampled():
     torch.manual_seed(0)
     layer, x = A2C.NoisyDense(5, 3), torch.randn(4, 5)

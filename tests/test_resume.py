@@ -289,3 +289,11 @@ def test_a_run_keeps_the_preset_that_it_began_with(capsys):
     assert in_force("--run-dir run") == ("tiny", False)
     assert in_force("--run-dir run --network small") == ("small", False)
     assert in_force("--run-dir new") == ("thin", True)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_a2c_run_that_began_with_a_falling_rate_keeps_it(version):
+    stored = ROOT / "tests" / f"format-{version}" / "a2c_atari"
+    shutil.copytree(stored, "run")
+    assert main(A2C, [*stored.with_suffix(".flags").read_text().split(), "--run-dir", "run"]) == 0
+    assert column("run", "charts/learning_rate")[-1] == pytest.approx(7e-4 * (1 - 70 / 80))
