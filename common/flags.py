@@ -27,9 +27,9 @@ class Range:
 
 @dataclass(frozen=True)
 class Needs:
-    """The switch without which a flag has no effect."""
+    """The flag without which this one has no effect."""
 
-    switch: str
+    other: str
 
 
 TINY, HUGE = 1e-30, 1e30
@@ -111,7 +111,7 @@ class Flags:
     """truncate games at this many agent steps; if None, 108,000 frames on Atari, else the task's own limit"""
     negative_reward_limit: Size | None = None
     """end a training episode after this many negative rewards in a row"""
-    negative_reward_penalty: Weight = 0.0
+    negative_reward_penalty: Annotated[Weight, Needs("negative_reward_limit")] = 0.0
     """taken from the learning reward when an episode is ended that way"""
 
     eval_episodes: Annotated[Count, FREE] = 30
@@ -154,7 +154,7 @@ def traits(cls: type[Flags]) -> dict[str, list[Any]]:
 
 
 def check(args: Flags) -> None:
-    """Refuse a value outside its range, and a flag that could have no effect."""
+    """Refuse a value outside its range, or at odds with another flag's."""
     for name, parts in traits(type(args)).items():
         value = getattr(args, name)
         for allowed in parts:
@@ -165,19 +165,17 @@ def check(args: Flags) -> None:
             raise Refused(f"{flag(name)} needs evaluation games; raise --eval-episodes above 0")
     if args.stop_at and args.stop_at > args.total_timesteps:
         raise Refused(f"--stop-at {args.stop_at} is past --total-timesteps {args.total_timesteps}; lower it")
-    if args.negative_reward_penalty and not args.negative_reward_limit:
-        raise Refused("--negative-reward-penalty has no effect without --negative-reward-limit")
     if args.reward_scale == 0:
         raise Refused("--reward-scale 0 leaves nothing to learn from; 1 keeps rewards as they are")
 
 
 def refuse_idle(args: Flags, preset: Flags) -> None:
-    """Refuse a change from the preset to a flag whose switch is off."""
+    """Refuse a change from the preset to a flag that `Needs` another, which is off."""
     for name, parts in traits(type(args)).items():
         changed = getattr(args, name) != getattr(preset, name)
         for needs in parts:
-            if changed and isinstance(needs, Needs) and not getattr(args, needs.switch):
-                raise Refused(f"{flag(name)} has no effect without {flag(needs.switch)}")
+            if changed and isinstance(needs, Needs) and not getattr(args, needs.other):
+                raise Refused(f"{flag(name)} has no effect without {flag(needs.other)}")
 
 
 def to_json(args: Flags) -> dict[str, Any]:

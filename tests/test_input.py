@@ -53,7 +53,7 @@ BAD = [
     (DQN, "--frame-size 84", "--frame-size needs images"),
     (DQN, "--terminal-on-life-loss", "is for Atari"),
     (DQN, "--reward-scale 0", "--reward-scale"),
-    (DQN, "--negative-reward-penalty 1", "--negative-reward-limit"),
+    (DQN, "--negative-reward-penalty 1", "--negative-reward-penalty has no effect without --negative-reward-limit"),
     (DQN, "--env-kwargs {size:8", "not valid JSON"),
     (DQN, "--env-kwargs [1]", "JSON object"),
     (DQN, """--env-kwargs '{"size": 8}'""", "unexpected keyword argument 'size'"),
