@@ -10,6 +10,8 @@ Departures from the paper:
 - A segment goes on into the next episode, so that a worker's environments stay in step. No return crosses the end.
 - Each environment draws its final epsilon once for the whole run.
 - The learning rate is 7e-4 for every game. The paper draws 50 for each, and reports the best runs.
+- The first weights are orthogonal and RMSProp's epsilon is 0.001, where the paper gives neither. With torch's weights
+  and the usual 0.1, 10M steps are too few to learn Breakout.
 - The paper gives an LSTM to A3C alone.
 - A time limit is no ending: returns bootstrap through it.
 """
@@ -50,7 +52,7 @@ class Args(Flags):
     """units in the last hidden layer"""
     layer_norm: bool = False
     """normalise the last hidden layer"""
-    orthogonal_init: bool = False
+    orthogonal_init: bool = True
     """start from orthogonal weights and biases of 0, in place of torch's defaults"""
     lstm: bool = False
     """add an LSTM of as many cells after it"""
@@ -66,7 +68,7 @@ class Args(Flags):
     """lower the learning rate linearly to 0"""
     anneal_fraction: Annotated[Share, Needs("anneal_lr")] = 1.0
     """the last part of the run, over which it falls"""
-    optimizer_eps: Positive = 0.1
+    optimizer_eps: Positive = 1e-3
     """RMSProp's epsilon, inside the root"""
     optimizer_decay: BelowOne = 0.99
     """of the average of squared gradients: RMSProp's alpha"""
@@ -94,6 +96,7 @@ PRESETS: Presets = {
         "center_frames": True,
         "network": "tiny",
         "layer_norm": True,
+        "orthogonal_init": False,
         "gamma": 0.98,
         "target_network_frequency": 1_000,
         "learning_rate": 3e-4,

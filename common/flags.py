@@ -184,7 +184,8 @@ def to_json(args: Flags) -> dict[str, Any]:
 
 
 def from_json(cls: type[Flags], config: dict[str, Any]) -> dict[str, Any]:
-    """The fields of `cls` that `config` holds, as they were before `to_json`."""
+    """The fields of `cls` that `config` holds, as they were before `to_json`. A switch added since then was off."""
+    config = {name: False for name, default in asdict(cls()).items() if isinstance(default, bool)} | config
     known = {name: parts for name, parts in traits(cls).items() if name in config}
     return {
         name: math.inf if float in parts and config[name] == "inf" else config[name] for name, parts in known.items()

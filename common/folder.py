@@ -19,9 +19,13 @@ import numpy as np
 from common import flags
 from common.errors import Failed, Refused
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # The flags whose defaults or presets changed with each format.
-RETUNED = {2: {"network", "orthogonal_init", "total_timesteps", "adam_eps"}, 3: {"anneal_lr", "anneal_fraction"}}
+RETUNED = {
+    2: {"network", "orthogonal_init", "total_timesteps", "adam_eps"},
+    3: {"anneal_lr", "anneal_fraction"},
+    4: {"orthogonal_init", "optimizer_eps"},
+}
 PACKAGES = ("torch", "numpy", "gymnasium", "ale-py", "opencv-python-headless", "vizdoom", "box2d")
 RUN_FILES = ("metrics.jsonl", "checkpoints", "model.pt", "result.json")
 
@@ -131,7 +135,7 @@ def first_preset(args: flags.Flags, preset: dict[str, Any]) -> dict[str, Any]:
     if not (config := read_config(locate(args), script_path(args).stem)):
         return preset
     retuned = [name for since, names in RETUNED.items() if since > config["format_version"] for name in names]
-    return preset | {name: config.get(name, getattr(type(args), name)) for name in retuned if hasattr(args, name)}
+    return preset | {name: value for name, value in flags.from_json(type(args), config).items() if name in retuned}
 
 
 class Folder:

@@ -14,8 +14,8 @@ from common.observations import Obs
 QUICK = {
     DQN: "--learning-rate 3e-3 --anneal-lr --total-timesteps 5000 --target-network-frequency 40 --end-e 0.3",
     A2C: "--learning-rate 5e-3 --anneal-lr --optimizer-decay 0.9 --total-timesteps 16000 --num-envs 8",
-    ADQN: "--learning-rate 2e-2 --total-timesteps 16000 --num-envs 8 --target-network-frequency 200 --end-e 0.3",
-    A3C: "--learning-rate 2e-2 --total-timesteps 16000 --num-envs 8",
+    ADQN: "--learning-rate 2e-3 --total-timesteps 16000 --num-envs 8 --target-network-frequency 200 --end-e 0.3",
+    A3C: "--learning-rate 2e-3 --total-timesteps 16000 --num-envs 8",
 }
 
 
@@ -78,8 +78,7 @@ def test_scaled_rewards_are_learnt_whatever_their_size():
 @pytest.mark.parametrize("lstm", [True, False])
 def test_only_an_lstm_solves_a_task_that_needs_memory(script, lstm):
     greedy = "--eval-greedy" if script is A3C else "--eval-epsilon 0"
-    flags = f"--env-id probes:Recall-v0 --lstm={lstm} --eval-episodes 200 {greedy}"
-    flags += " --optimizer-eps 1e-6 --learning-rate 2e-3"
+    flags = f"--env-id probes:Recall-v0 --lstm={lstm} --eval-episodes 200 {greedy} --optimizer-eps 1e-6"
     score = fmean(read(learn(script, flags)[1])["eval_returns"])
     assert score == 1 if lstm else abs(score) < 0.25
 

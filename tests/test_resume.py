@@ -291,6 +291,20 @@ def test_a_run_keeps_the_preset_that_it_began_with(capsys):
     assert in_force("--run-dir new") == ("thin", True)
 
 
+@each(ADQN, A3C)
+def test_an_asynchronous_run_keeps_its_first_weights_and_epsilon(capsys, script):
+    """Format 1 has no --orthogonal-init."""
+
+    def in_force(run_dir):
+        assert main(script, f"--env-id probes:Chain-v0 --dry-run --run-dir {run_dir}".split()) == 0
+        values = json.loads(capsys.readouterr().out)
+        return values["orthogonal_init"], values["optimizer_eps"]
+
+    shutil.copytree(ROOT / "tests" / "format-1" / script.__name__, "run")
+    assert in_force("run") == (False, 0.1)
+    assert in_force("new") == (True, 1e-3)
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_an_a2c_run_that_began_with_a_falling_rate_keeps_it(version):
     stored = ROOT / "tests" / f"format-{version}" / "a2c_atari"
