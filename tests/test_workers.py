@@ -54,7 +54,7 @@ def push_own_bias(args, worker, shared, optimizer):
 
 @each(ADQN, A3C)
 def test_both_workers_reach_the_shared_weights_and_statistics(script):
-    args = flags.parse(script.Args, small(script, "--total-timesteps 2 --optimizer-decay 0.75"), {})
+    args = flags.parse(script.Args, small(script, "--total-timesteps 2 --optimizer-decay 0.75 --optimizer-eps 0.1"), {})
     with Run(args) as training:
         shared, workers = torch.nn.Linear(1, 2), Workers(training, 2)
         torch.nn.init.zeros_(shared.bias)
