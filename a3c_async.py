@@ -11,7 +11,7 @@ Departures from the paper:
 - A segment goes on into the next episode, so that a worker's environments stay in step. No return crosses the end.
 - The learning rate is 7e-4 for every game. The paper draws 50 for each, and reports the best runs.
 - The first weights are orthogonal and RMSProp's epsilon is 0.001, where the paper gives neither. With torch's weights
-  and the usual 0.1, 10M steps are too few to learn Breakout.
+  and the usual 0.1, learning on Breakout begins only after about 8M steps.
 - A time limit is no ending: returns bootstrap through it.
 """
 
