@@ -12,85 +12,98 @@ Departures from the papers:
   over the rollout, and keeps the learning rate constant.
 - Lambda is 0.95. The published A2C is --gae-lambda 1.
 - Noisy layers, which are off by default, use factorised noise, and leave the entropy bonus to --ent-coef.
-- A time limit is no ending: returns bootstrap through it.
+- Truncated episodes are bootstrapped.
 """
 
-import common  # noqa: F401  # isort: skip  (first, because it configures torch's threads)
+import common  # isort: skip  (first, because it configures torch's threads)
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
+import gymnasium as gym
 import torch
 import torch.nn.functional as F
+from annotated_types import Gt, Le
+from gymnasium.wrappers import AtariPreprocessing, RepeatAction
 from torch import Tensor, nn
 
-from common.device import Dense, autocast, clip_gradients, upload
-from common.envs import TimeStep
-from common.evaluate import Policy
-from common.flags import FREE, BelowOne, Few, Flags, Fraction, Limit, Needs, Positive, Presets, Share, Size, Weight
-from common.launch import launch
-from common.observations import Obs
-from common.run import Run
-from common.task import Task
+from common import FREE, Flags, Obs, Run, Task, TimeStep, device
+from common.flags import BelowOne, Fraction, Needs, Positive, Size, Weight
 
 
 @dataclass
 class Args(Flags):
-    # A type such as Few or Fraction is an int or float with a range. FREE flags may change when a run is resumed.
-    num_envs: Few = 16
+    """A type such as Size or Fraction is an int or float with a range. FREE flags may change on a resume."""
+
+    # Acting
+    num_envs: Annotated[Size, Le(4096)] = 16
     """environments that act at once"""
     num_steps: Size = 5
     """steps of each environment in a rollout"""
-    network: Literal["nature", "small", "thin", "tiny"] = "nature"
-    """the convolutions: those of Mnih et al. 2015, of Mnih et al. 2016, or one of two quick sets"""
-    hidden_size: Few = 512
+    eval_greedy: Annotated[bool, FREE] = False
+    """in evaluation, take the likeliest action, not a sampled one"""
+
+    # Network
+    network: Literal["nature", "small", "thin", "compact", "tiny", "board"] = "nature"
+    """the convolutions, from the script's CONVOLUTIONS; unless it is given, images of up to 20 x 20 get board"""
+    hidden_size: Annotated[Size, Le(4096)] = 512
     """units in the last hidden layer"""
     layer_norm: bool = False
-    """normalise the last hidden layer"""
+    """apply layer normalisation to the last hidden layer"""
+    center_frames: bool = False
+    """subtract the mean image of random play from the network's input, and scale it up fourfold"""
+    pad_frames: bool = True
+    """pad images with zeros, so that the strides of the convolutions leave no pixel unseen"""
+    scale_inputs: bool = True
+    """rescale inputs that random play shows to be far from a scale of 1; Atari screens never are"""
     noisy: bool = False
-    """explore with learnt noise in the last hidden layer and the heads"""
+    """explore with noisy layers, as the last hidden layer and the heads"""
 
+    # Loss
     gamma: Fraction = 0.99
-    """the discount"""
+    """the discount factor"""
     gae_lambda: Fraction = 0.95
-    """0 bootstraps after one step, 1 only at the end of the rollout"""
+    """lambda of generalized advantage estimation: 0 bootstraps after one step, 1 only at the end of the rollout"""
     ent_coef: Weight = 0.01
     """the weight of the entropy bonus"""
     vf_coef: Weight = 0.25
-    """the weight of the squared error of the value"""
+    """the weight of the value loss"""
     norm_adv: bool = False
     """standardise the advantages of each rollout"""
     norm_rewards: bool = False
     """divide rewards by the running standard deviation of the discounted return"""
 
+    # Optimization
     optimizer: Literal["rmsprop", "adam"] = "rmsprop"
     """RMSProp as published, with epsilon inside the root, or Adam"""
     learning_rate: Positive = 7e-4
-    """the optimizer's step size"""
+    """the optimizer's learning rate"""
     anneal_lr: bool = False
-    """lower the learning rate linearly to 0"""
-    anneal_fraction: Annotated[Share, Needs("anneal_lr")] = 1.0
-    """the last part of the run, over which it falls"""
+    """anneal the learning rate linearly to 0"""
+    anneal_fraction: Annotated[Fraction, Gt(0), Needs("anneal_lr")] = 1.0
+    """the last fraction of the run, over which the learning rate is annealed"""
     optimizer_eps: Positive = 1e-5
     """the optimizer's epsilon"""
     optimizer_decay: BelowOne = 0.99
-    """of the average of squared gradients: RMSProp's alpha, Adam's second beta"""
-    max_grad_norm: Limit = 0.5
-    """longer gradients are scaled down to this"""
-    eval_greedy: Annotated[bool, FREE] = False
-    """evaluate the likeliest action, not a sampled one"""
+    """the decay of the average of squared gradients: RMSProp's alpha, Adam's second beta"""
+    max_grad_norm: Annotated[float, Gt(0)] = 0.5
+    """clip the gradient's norm to this; inf for no clipping"""
+
+    def defaults_for(self, task: Task) -> dict[str, Any]:
+        return {"network": "board"} if task.is_board else {}
 
 
-PRESETS: Presets = {
+PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
     "fast": {
         "total_timesteps": 1_000_000,
         "precision": "auto",
         "center_frames": True,
-        "network": "tiny",
+        "network": "compact",
         "hidden_size": 256,
         "layer_norm": True,
         "gamma": 0.98,
@@ -103,11 +116,35 @@ PRESETS: Presets = {
 }
 
 CONVOLUTIONS = {  # filters, kernel, stride
-    "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],
-    "small": [(16, 8, 4), (32, 4, 2)],
-    "thin": [(16, 4, 4), (32, 3, 2), (32, 4, 2)],  # images are padded until its strides leave no pixel over
-    "tiny": [(32, 4, 4), (32, 3, 2), (64, 3, 2)],  # blind to the last 8 of 84 rows and columns
+    "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],  # Mnih et al. 2015
+    "small": [(16, 8, 4), (32, 4, 2)],  # Mnih et al. 2016
+    "thin": [(16, 4, 4), (32, 3, 2), (32, 4, 2)],
+    "compact": [(32, 4, 4), (32, 3, 2), (64, 4, 2)],
+    "tiny": [(32, 4, 4), (32, 3, 2), (64, 3, 2)],  # blind to the last 8 rows and columns; no preset has it
+    "board": [(16, 3, 1)],  # Young and Tian 2019
 }
+
+
+def make_env(args: Args) -> gym.Env[Any, Any]:
+    """One environment, for training and evaluation alike. Your wrappers go here.
+
+    The vector environment stacks the frames, and resizes those of other tasks than Atari.
+    """
+    env = common.make(args)  # gym.make(--env-id, **--env-kwargs); an Atari game starts with random no-ops
+    if common.is_atari_screen(env):  # repeats each action, takes the maximum of its last two frames, and resizes
+        skip, size = args.frame_skip or 4, args.frame_size or 84
+        env = AtariPreprocessing(env, noop_max=0, frame_skip=skip, screen_size=size, grayscale_obs=bool(args.grayscale))
+    elif args.frame_skip and args.frame_skip > 1:
+        env = RepeatAction(env, args.frame_skip)
+    return env
+
+
+def learning_signal(args: Args, timestep: TimeStep) -> tuple[Tensor, Tensor]:
+    """The rewards to learn from, and where nothing is bootstrapped. Logged returns stay the task's own."""
+    rewards = timestep.reward.clamp(-1, 1) if args.clip_rewards else timestep.reward
+    if args.reward_scale != 1 or args.negative_reward_penalty:
+        rewards = rewards * args.reward_scale - args.negative_reward_penalty * timestep.given_up
+    return rewards, timestep.terminated | timestep.life_lost if args.terminal_on_life_loss else timestep.terminated
 
 
 def init_orthogonal(part: nn.Module, gain: float) -> None:
@@ -115,38 +152,66 @@ def init_orthogonal(part: nn.Module, gain: float) -> None:
     for layer in part.modules():
         if isinstance(layer, nn.Conv2d | nn.Linear):
             layer.weight.data.copy_(nn.init.orthogonal_(torch.empty(layer.weight.shape), gain))
-            nn.init.zeros_(layer.get_parameter("bias"))
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+
+
+def make_encoder(args: Args, channels: int) -> nn.Module:
+    """The layers over the image. Any others can take their place: the trunk measures what comes out."""
+    layers = nn.Sequential()
+    for filters, kernel, stride in CONVOLUTIONS[args.network]:
+        layers.extend([nn.Conv2d(channels, filters, kernel, stride), nn.ReLU(inplace=True)])
+        channels = filters
+    return layers
 
 
 class Trunk(nn.Module):
-    """Convolutions over the image and a layer over the vector, whichever the task has, joined in `width` units."""
+    """An encoder over the image and a layer over the vector, whichever the task has, joined in `width` units."""
 
-    def __init__(self, args: Args, task: Task, width: int, dense: type[Dense] = Dense) -> None:
+    def __init__(self, args: Args, task: Task, width: int, dense: type[nn.Linear]) -> None:
         super().__init__()
-        self.inputs = task.inputs(pad=args.network == "thin")
         self.precision = args.precision
-        self.image, self.vector = nn.Sequential(), nn.Sequential()
-        channels, rows, columns = self.inputs.image_shape
-        for filters, kernel, stride in CONVOLUTIONS[args.network] if channels else []:
-            self.image.extend([nn.Conv2d(channels, filters, kernel, stride), nn.ReLU(inplace=True)])
-            channels, rows, columns = filters, (rows - kernel) // stride + 1, (columns - kernel) // stride + 1
-        units = min(args.hidden_size, 128) if self.inputs.vector_size else 0
-        if units:
-            self.vector.extend([nn.Linear(self.inputs.vector_size, units), nn.ReLU(inplace=True)])
-        self.join = dense(channels * rows * columns + units, width)
+        self.inputs = task.inputs(args.center_frames, args.scale_inputs)  # their statistics, saved with the weights
+        # Small images are magnified until the convolutions fit, whose strides cover a side of 36, 52, 68, 84, ...
+        *sides, channels = task.image_shape
+        least, stride = (
+            (3, 1) if args.network == "board" else (36, 16 if args.pad_frames or args.network == "thin" else 1)
+        )
+        self.size = tuple(side * math.ceil(least / max(1, side)) for side in sides)
+        self.padding = (0, (least - self.size[1]) % stride, 0, (least - self.size[0]) % stride)
+
+        self.image = make_encoder(args, channels * self.inputs.stack) if channels else None
+        size, units = self.inputs.vector_size, min(args.hidden_size, 128)
+        self.vector = nn.Sequential(nn.Linear(size, units), nn.ReLU(inplace=True)) if size else None
+        with torch.no_grad():
+            features = self.eval().encode(task.blank_obs()).shape[1]
+        self.join = dense(features, width)
         self.norm = nn.LayerNorm(width) if args.layer_norm else nn.Identity()
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.train().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def pixels(self, obs: Obs) -> Tensor:
+        """What the encoder sees: pixels from 0 to 1 or, with --center-frames, 4 x their distance from the mean."""
+        pixels, gain = obs.pixels(), 1 / self.inputs.brightest  # 1 / 255 on Atari
+        if self.inputs.mean_frame is not None:
+            pixels, gain = pixels.sub_(self.inputs.mean_frame.permute(2, 0, 1)), 4 * gain
+        pixels = pixels.mul_(gain)
+        if pixels.shape[2:] != self.size:
+            pixels = F.interpolate(pixels, self.size)
+        return F.pad(pixels, self.padding) if any(self.padding) else pixels
 
     def encode(self, obs: Obs) -> Tensor:
         """The features of the image and of the vector, side by side."""
-        with autocast(self.precision, self.join.weight.device):
-            features = [self.image(self.inputs.image(obs)).flatten(1)] if self.image else []
-            features += [self.vector(self.inputs.vector(obs))] if self.vector else []
-        return torch.cat(features, dim=1)
+        obs, features = self.inputs(obs), []
+        with device.autocast(self.precision, obs.device):
+            if self.image is not None:
+                features.append(self.image(self.pixels(obs)).flatten(1))
+            if self.vector is not None:
+                features.append(self.vector(self.inputs.vector(obs)))  # states one-hot, raw units standardised
+        return torch.cat(features, dim=1) if len(features) > 1 else features[0]
 
     def hidden_layer(self, features: Tensor) -> Tensor:
         """The last hidden layer, (N, width)."""
-        with autocast(self.precision, self.join.weight.device):
+        with device.autocast(self.precision, features.device):
             hidden = self.join(features)
         return F.relu(self.norm(hidden.float()))
 
@@ -154,7 +219,7 @@ class Trunk(nn.Module):
         return self.hidden_layer(self.encode(obs))
 
 
-class NoisyDense(Dense):
+class NoisyDense(device.Dense):
     """y = (W + sigma_W * outer(f(e_out), f(e_in))) x + b + sigma_b * f(e_out), where f(e) = sign(e) sqrt(|e|).
 
     The noise stays as it is until `resample`. In evaluation there is none.
@@ -181,7 +246,7 @@ class ActorCritic(nn.Module):
     def __init__(self, args: Args, task: Task) -> None:
         super().__init__()
         self.eval_greedy = args.eval_greedy
-        dense = NoisyDense if args.noisy else Dense
+        dense = NoisyDense if args.noisy else device.Dense
         self.trunk = Trunk(args, task, args.hidden_size, dense)
         self.actor = dense(args.hidden_size, task.num_actions)
         self.critic = dense(args.hidden_size, 1)
@@ -196,24 +261,26 @@ class ActorCritic(nn.Module):
     def forward(self, obs: Obs) -> tuple[Tensor, Tensor]:
         return self.heads(self.trunk.encode(obs))
 
-    def policy(self) -> tuple[Policy, str]:
-        def play(obs: Obs, first: Tensor) -> Tensor:
-            logits, _ = self(obs)
+    def policy(self) -> tuple[Callable[[TimeStep], Tensor], str]:
+        """How the network acts in evaluation, and that in words for result.json."""
+
+        def act(timestep: TimeStep) -> Tensor:
+            logits, _ = self(timestep.obs)
             return logits.argmax(dim=1) if self.eval_greedy else sample(logits)
 
-        return play, "greedy" if self.eval_greedy else "sampled"
+        return act, "greedy" if self.eval_greedy else "sampled"
 
 
 class Rollout(NamedTuple):
-    """T steps of N environments. Logits are (T, N, A), and the rest (T, N)."""
+    """T steps of N environments: each field is (T, N, ...). One step alone is a Rollout without the first axis."""
 
-    logits: Tensor
-    values: Tensor
+    obs: Obs
+    features: Tensor  # the trunk's, from acting
     actions: Tensor
     rewards: Tensor
     terminated: Tensor
     truncated: Tensor
-    last_values: Tensor  # of the true last observation; read only where a game was truncated
+    final_values: Tensor  # of the true final observation; read only where an episode was truncated
 
 
 class RewardScaler(nn.Module):
@@ -228,15 +295,15 @@ class RewardScaler(nn.Module):
         self.returns = torch.zeros(args.num_envs, dtype=torch.float64)
         self.moments: Tensor = nn.Buffer(torch.zeros(3, dtype=torch.float64))  # count, sum, sum of squares
 
-    def forward(self, now: TimeStep) -> Tensor:
-        self.returns = self.gamma * self.returns + now.reward
+    def forward(self, rewards: Tensor, ended: Tensor) -> Tensor:
+        self.returns = self.gamma * self.returns + rewards
         self.moments += (self.returns.unsqueeze(1) ** torch.arange(3)).sum(dim=0)
-        self.returns *= ~(now.terminated | now.truncated)
+        self.returns *= ~ended
         mean, mean_square = self.moments[1:] / self.moments[0]
         variance = mean_square - mean**2
         if variance <= 1e-6 * mean_square:  # every return so far is the same
-            return now.reward.sign()
-        return now.reward / variance.sqrt().float()
+            return rewards.sign()
+        return rewards / variance.sqrt().float()
 
 
 class RMSProp(torch.optim.Optimizer):
@@ -253,7 +320,7 @@ class RMSProp(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
-        for weight in group["params"]:
+        for weight in (weight for weight in group["params"] if weight.grad is not None):
             square = self.state[weight]["square"]
             square.mul_(group["alpha"]).addcmul_(weight.grad, weight.grad, value=1 - group["alpha"])
             weight.addcmul_(weight.grad, (square + group["eps"]).rsqrt_().mul_(-group["lr"]))
@@ -270,13 +337,12 @@ def sample(logits: Tensor) -> Tensor:
     return (logits.detach() - torch.empty_like(logits).exponential_().log()).argmax(dim=1)
 
 
-def gae(rollout: Rollout, bootstrap: Tensor, gamma: float, lam: float) -> Tensor:
+def gae(rollout: Rollout, values: Tensor, bootstrap: Tensor, gamma: float, lam: float) -> Tensor:
     """A_t = delta_t + gamma lambda A_{t+1} within an episode, where delta_t = r_t + gamma V_{t+1} - V_t.
 
-    bootstrap: (N,), the values after the last step. Returns (T, N), without gradient.
+    values: (T, N). bootstrap: (N,), the values after the last step. Returns (T, N).
     """
-    values = rollout.values.detach()
-    next_values = torch.where(rollout.truncated, rollout.last_values, torch.cat([values[1:], bootstrap[None]]))
+    next_values = torch.where(rollout.truncated, rollout.final_values, torch.cat([values[1:], bootstrap[None]]))
     advantages = rollout.rewards + gamma * next_values * ~rollout.terminated - values
     decay = gamma * lam * ~(rollout.terminated | rollout.truncated)
     for t in reversed(range(len(advantages) - 1)):
@@ -284,17 +350,22 @@ def gae(rollout: Rollout, bootstrap: Tensor, gamma: float, lam: float) -> Tensor
     return advantages
 
 
-def actor_critic_loss(args: Args, rollout: Rollout, advantages: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-    """The mean of -A log pi(a) + vf_coef (R - V)^2 - ent_coef H(pi), where R = A + V. Also returns the metrics."""
-    returns = advantages + rollout.values.detach()
+def actor_critic_loss(
+    args: Args, logits: Tensor, values: Tensor, actions: Tensor, advantages: Tensor
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The mean of -A log pi(a) + vf_coef (R - V)^2 - ent_coef H(pi), where R = A + V. Also returns the metrics.
+
+    logits: (T, N, A). The others: (T, N).
+    """
+    returns = advantages + values.detach()
     explained_variance = 1 - advantages.var(correction=0) / returns.var(correction=0).clamp(min=1e-8)
     if args.norm_adv:
         advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
-    log_probs = F.log_softmax(rollout.logits, dim=-1)
+    log_probs = F.log_softmax(logits, dim=-1)
     probs = log_probs.exp()
 
-    policy_loss = -(advantages * log_probs.gather(-1, rollout.actions.unsqueeze(-1)).squeeze(-1)).mean()
-    value_loss = F.mse_loss(rollout.values, returns)
+    policy_loss = -(advantages * log_probs.gather(-1, actions.unsqueeze(-1)).squeeze(-1)).mean()
+    value_loss = F.mse_loss(values, returns)
     entropy = -(probs * log_probs).sum(dim=-1).mean()
     metrics = {
         "losses/policy_loss": policy_loss.detach(),
@@ -314,36 +385,33 @@ def make_optimizer(args: Args, network: nn.Module) -> torch.optim.Optimizer:
 
 
 def update(
-    args: Args,
-    network: ActorCritic,
-    optimizer: torch.optim.Optimizer,
-    seen: list[Any],
-    outcomes: list[Tensor],
-    next_obs: Obs,
-    lr: float,
+    args: Args, network: ActorCritic, optimizer: torch.optim.Optimizer, rollout: Rollout, next_obs: Obs, lr: float
 ) -> dict[str, Tensor]:
-    """One gradient step on a rollout. Returns the metrics.
-
-    `seen` has each step's features, with their graph from acting, so only the dense layers run again. A CUDA graph
-    cannot reach into that, and is given the observations instead.
-    """
-    features = [network.trunk.encode(obs) for obs in seen] if args.cudagraphs else seen
-    rollout = Rollout(*network.heads(torch.stack(features)), *outcomes)
+    """One gradient step on a rollout. Returns the metrics."""
+    features = rollout.features  # REUSED from acting, with their graph; to take a second step, always encode afresh
+    if not features.requires_grad:
+        features = network.trunk.encode(rollout.obs.flatten(0, 1)).view_as(features)
+    logits, values = network.heads(features)
     with torch.no_grad():
         _, bootstrap = network(next_obs)
-    loss, metrics = actor_critic_loss(args, rollout, gae(rollout, bootstrap, args.gamma, args.gae_lambda))
+        advantages = gae(rollout, values, bootstrap, args.gamma, args.gae_lambda)
+    loss, metrics = actor_critic_loss(args, logits, values, rollout.actions, advantages)
 
     optimizer.param_groups[0]["lr"] = lr
     optimizer.zero_grad()
     loss.backward()
-    grad_norm = clip_gradients(network.parameters(), args.max_grad_norm)
+    grad_norm = device.clip_gradients(network.parameters(), args.max_grad_norm)
     optimizer.step()
     return {**metrics, "losses/grad_norm": grad_norm}
 
 
-def train(args: Args) -> None:
-    with Run(args) as run:
+def train(args: Args) -> dict[str, Any]:
+    """Train, or resume the run in args.run_dir. Returns what result.json holds."""
+    with Run(args, make_env) as run:
+        args = run.args  # with every value in force
         network = run.prepare(ActorCritic(args, run.task))
+        if run.nothing_to_train:  # a finished run, --eval-only or --dry-run
+            return run.finish()
         optimizer = make_optimizer(args, network)
         scaler = RewardScaler(args)
         run.start(network, optimizer=optimizer, scaler=scaler)  # what is saved, and restored on a resume
@@ -351,30 +419,38 @@ def train(args: Args) -> None:
 
         noisy_layers = [layer for layer in network.modules() if isinstance(layer, NoisyDense)]
         envs = run.make_envs()
-        now = envs.reset()  # the observations, and the reward and endings of the step that led to them
-        while run.running():
+        timestep = envs.reset()
+        while run.running():  # which logs, evaluates and checkpoints when they are due
             lr = learning_rate(args, run.step)
             for layer in noisy_layers:
                 layer.resample()
 
-            seen, steps = [], []
+            steps = []
             for _ in range(args.num_steps):
-                with torch.set_grad_enabled(not args.cudagraphs):
-                    features = network.trunk.encode(now.obs)
-                seen.append(now.obs if args.cudagraphs else features)
+                obs = device.upload(timestep.obs, run.device)
+                with torch.set_grad_enabled(run.device.type == "cpu"):  # there a second pass costs more than launches
+                    features = network.trunk.encode(obs)
                 with torch.no_grad():
                     logits, values = network.heads(features)
                     actions = sample(logits)
-                    now = envs.step(actions)
-                    last_values = network(now.last_obs)[1] if now.truncated.any() else values
-                rewards = scaler(now) if args.norm_rewards else now.reward
-                steps.append((actions, rewards, now.terminated, now.truncated, last_values))
-                run.record(args.num_envs, now.games)
+                    timestep = envs.step(actions)  # raw rewards, and Gymnasium's info
+                    final_values = network(timestep.final_obs)[1] if timestep.truncated.any() else values
+                rewards, terminated = learning_signal(args, timestep)
+                if args.norm_rewards:
+                    rewards = scaler(rewards, terminated | timestep.truncated)
+                steps.append(Rollout(obs, features, actions, rewards, terminated, timestep.truncated, final_values))
+                run.advance(args.num_envs, timestep.episodes)
 
-            outcomes = [upload(torch.stack(column), run.device) for column in zip(*steps, strict=True)]
-            run.metrics.update({**learn(seen, outcomes, now.obs, lr), "charts/learning_rate": lr})
-        run.finish()
+            rollout = device.upload(Rollout._make(map(torch.stack, zip(*steps, strict=True))), run.device)
+            metrics = learn(rollout, device.upload(timestep.obs, run.device), lr)
+            run.metrics.update({**metrics, "charts/learning_rate": lr})
+        return run.finish()
+
+
+def load(run_dir: str | Path) -> ActorCritic:
+    """The trained network of a run. It maps a batch of observations to logits and values."""
+    return common.load_network(run_dir, Args, make_env, ActorCritic)
 
 
 if __name__ == "__main__":
-    launch(train, Args, PRESETS, ActorCritic)
+    common.launch(train, Args)

@@ -8,89 +8,103 @@ Schulman et al. 2016, Generalized advantage estimation, for --gae-lambda below 1
 
 Departures from the paper:
 - Workers are processes, not threads, and a worker may have several environments, over which it averages its loss.
-- A segment goes on into the next episode, so that a worker's environments stay in step. No return crosses the end.
+- A rollout goes on into the next episode, so that a worker's environments stay in step. No return crosses the end.
 - The learning rate is 7e-4 for every game. The paper draws 50 for each, and reports the best runs.
-- The first weights are orthogonal and RMSProp's epsilon is 0.001, where the paper gives neither. With torch's weights
-  and the usual 0.1, learning on Breakout begins only after about 8M steps.
-- A time limit is no ending: returns bootstrap through it.
+- The initialisation is orthogonal and RMSProp's epsilon is 0.001, where the paper gives neither. The usual 0.1 is far
+  above the averages of squared gradients, which makes RMSProp a slow SGD.
+- Truncated episodes are bootstrapped.
 """
 
-import common  # noqa: F401  # isort: skip  (first, because it configures torch's threads)
+import common  # isort: skip  (first, because it configures torch's threads)
 
 import copy
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Annotated, Literal, NamedTuple
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
 
+import gymnasium as gym
 import torch
 import torch.nn.functional as F
+from annotated_types import Gt, Le
+from gymnasium.wrappers import AtariPreprocessing, RepeatAction
 from torch import Tensor, nn
 
-from common.device import Dense, autocast, clip_gradients
-from common.evaluate import Policy
-from common.flags import FREE, BelowOne, Few, Flags, Fraction, Limit, Needs, Positive, Presets, Share, Size, Weight
-from common.launch import launch
-from common.observations import Obs
-from common.run import Run
-from common.task import Task
-from common.workers import Worker, Workers, share
+from common import FREE, Flags, Obs, Run, Task, TimeStep, Worker, Workers, device
+from common.flags import BelowOne, Fraction, Needs, Positive, Size, Weight
 
 
 @dataclass
 class Args(Flags):
-    # A type such as Few or Fraction is an int or float with a range. FREE flags may change when a run is resumed.
-    num_workers: Few = 16
+    """A type such as Size or Fraction is an int or float with a range. FREE flags may change on a resume."""
+
+    # Acting
+    num_workers: Annotated[Size, Le(4096)] = 16
     """processes that learn at once, each on one thread"""
-    num_envs: Few = 16
+    num_envs: Annotated[Size, Le(4096)] = 16
     """environments in all, split among the workers"""
     num_steps: Size = 5
-    """steps of each environment for each update"""
-    network: Literal["nature", "small", "thin", "tiny"] = "small"
-    """the convolutions: those of Mnih et al. 2015, of Mnih et al. 2016, or one of two quick sets"""
-    hidden_size: Few = 256
+    """steps of each environment in a rollout"""
+    eval_greedy: Annotated[bool, FREE] = False
+    """in evaluation, take the likeliest action, not a sampled one"""
+
+    # Network
+    network: Literal["nature", "small", "thin", "compact", "tiny", "board"] = "small"
+    """the convolutions, from the script's CONVOLUTIONS; unless it is given, images of up to 20 x 20 get board"""
+    hidden_size: Annotated[Size, Le(4096)] = 256
     """units in the last hidden layer"""
     layer_norm: bool = False
-    """normalise the last hidden layer"""
+    """apply layer normalisation to the last hidden layer"""
+    center_frames: bool = False
+    """subtract the mean image of random play from the network's input, and scale it up fourfold"""
+    pad_frames: bool = True
+    """pad images with zeros, so that the strides of the convolutions leave no pixel unseen"""
+    scale_inputs: bool = True
+    """rescale inputs that random play shows to be far from a scale of 1; Atari screens never are"""
     orthogonal_init: bool = True
-    """start from orthogonal weights and biases of 0, in place of torch's defaults"""
+    """initialise with orthogonal weights and biases of 0, in place of torch's defaults"""
     lstm: bool = False
-    """add an LSTM of as many cells after it"""
+    """add an LSTM of --hidden-size cells after the last hidden layer"""
 
+    # Loss
     gamma: Fraction = 0.99
-    """the discount"""
+    """the discount factor"""
     gae_lambda: Fraction = 1.0
-    """0 bootstraps after one step, 1 only at the end of the segment"""
+    """lambda of generalized advantage estimation: 0 bootstraps after one step, 1 only at the end of the rollout"""
     ent_coef: Weight = 0.01
     """the weight of the entropy bonus"""
     vf_coef: Weight = 0.25
-    """the weight of the squared error of the value"""
+    """the weight of the value loss"""
     norm_adv: bool = False
     """standardise the advantages of each rollout"""
 
+    # Optimization
     learning_rate: Positive = 7e-4
-    """RMSProp's step size"""
+    """RMSProp's learning rate"""
     anneal_lr: bool = True
-    """lower the learning rate linearly to 0"""
-    anneal_fraction: Annotated[Share, Needs("anneal_lr")] = 1.0
-    """the last part of the run, over which it falls"""
+    """anneal the learning rate linearly to 0"""
+    anneal_fraction: Annotated[Fraction, Gt(0), Needs("anneal_lr")] = 1.0
+    """the last fraction of the run, over which the learning rate is annealed"""
     optimizer_eps: Positive = 1e-3
     """RMSProp's epsilon, inside the root"""
     optimizer_decay: BelowOne = 0.99
-    """of the average of squared gradients: RMSProp's alpha"""
-    max_grad_norm: Limit = 40.0
-    """longer gradients are scaled down to this"""
-    eval_greedy: Annotated[bool, FREE] = False
-    """evaluate the likeliest action, not a sampled one"""
+    """the decay of the average of squared gradients: RMSProp's alpha"""
+    max_grad_norm: Annotated[float, Gt(0)] = 40.0
+    """clip the gradient's norm to this; inf for no clipping"""
+
+    def defaults_for(self, task: Task) -> dict[str, Any]:
+        return {"network": "board"} if task.is_board else {}
 
 
-PRESETS: Presets = {
+PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
     "fast": {
         "total_timesteps": 1_000_000,
         "num_workers": 2,
         "precision": "auto",
         "center_frames": True,
-        "network": "tiny",
+        "network": "compact",
         "layer_norm": True,
         "orthogonal_init": False,
         "gamma": 0.98,
@@ -102,11 +116,35 @@ PRESETS: Presets = {
 }
 
 CONVOLUTIONS = {  # filters, kernel, stride
-    "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],
-    "small": [(16, 8, 4), (32, 4, 2)],
-    "thin": [(16, 4, 4), (32, 3, 2), (32, 4, 2)],  # images are padded until its strides leave no pixel over
-    "tiny": [(32, 4, 4), (32, 3, 2), (64, 3, 2)],  # blind to the last 8 of 84 rows and columns
+    "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],  # Mnih et al. 2015
+    "small": [(16, 8, 4), (32, 4, 2)],  # Mnih et al. 2016
+    "thin": [(16, 4, 4), (32, 3, 2), (32, 4, 2)],
+    "compact": [(32, 4, 4), (32, 3, 2), (64, 4, 2)],
+    "tiny": [(32, 4, 4), (32, 3, 2), (64, 3, 2)],  # blind to the last 8 rows and columns; no preset has it
+    "board": [(16, 3, 1)],  # Young and Tian 2019
 }
+
+
+def make_env(args: Args) -> gym.Env[Any, Any]:
+    """One environment, for training and evaluation alike. Your wrappers go here.
+
+    The vector environment stacks the frames, and resizes those of other tasks than Atari.
+    """
+    env = common.make(args)  # gym.make(--env-id, **--env-kwargs); an Atari game starts with random no-ops
+    if common.is_atari_screen(env):  # repeats each action, takes the maximum of its last two frames, and resizes
+        skip, size = args.frame_skip or 4, args.frame_size or 84
+        env = AtariPreprocessing(env, noop_max=0, frame_skip=skip, screen_size=size, grayscale_obs=bool(args.grayscale))
+    elif args.frame_skip and args.frame_skip > 1:
+        env = RepeatAction(env, args.frame_skip)
+    return env
+
+
+def learning_signal(args: Args, timestep: TimeStep) -> tuple[Tensor, Tensor]:
+    """The rewards to learn from, and where nothing is bootstrapped. Logged returns stay the task's own."""
+    rewards = timestep.reward.clamp(-1, 1) if args.clip_rewards else timestep.reward
+    if args.reward_scale != 1 or args.negative_reward_penalty:
+        rewards = rewards * args.reward_scale - args.negative_reward_penalty * timestep.given_up
+    return rewards, timestep.terminated | timestep.life_lost if args.terminal_on_life_loss else timestep.terminated
 
 
 def init_orthogonal(part: nn.Module, gain: float) -> None:
@@ -114,38 +152,66 @@ def init_orthogonal(part: nn.Module, gain: float) -> None:
     for layer in part.modules():
         if isinstance(layer, nn.Conv2d | nn.Linear):
             layer.weight.data.copy_(nn.init.orthogonal_(torch.empty(layer.weight.shape), gain))
-            nn.init.zeros_(layer.get_parameter("bias"))
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+
+
+def make_encoder(args: Args, channels: int) -> nn.Module:
+    """The layers over the image. Any others can take their place: the trunk measures what comes out."""
+    layers = nn.Sequential()
+    for filters, kernel, stride in CONVOLUTIONS[args.network]:
+        layers.extend([nn.Conv2d(channels, filters, kernel, stride), nn.ReLU(inplace=True)])
+        channels = filters
+    return layers
 
 
 class Trunk(nn.Module):
-    """Convolutions over the image and a layer over the vector, whichever the task has, joined in `width` units."""
+    """An encoder over the image and a layer over the vector, whichever the task has, joined in `width` units."""
 
-    def __init__(self, args: Args, task: Task, width: int, dense: type[Dense] = Dense) -> None:
+    def __init__(self, args: Args, task: Task, width: int) -> None:
         super().__init__()
-        self.inputs = task.inputs(pad=args.network == "thin")
         self.precision = args.precision
-        self.image, self.vector = nn.Sequential(), nn.Sequential()
-        channels, rows, columns = self.inputs.image_shape
-        for filters, kernel, stride in CONVOLUTIONS[args.network] if channels else []:
-            self.image.extend([nn.Conv2d(channels, filters, kernel, stride), nn.ReLU(inplace=True)])
-            channels, rows, columns = filters, (rows - kernel) // stride + 1, (columns - kernel) // stride + 1
-        units = min(args.hidden_size, 128) if self.inputs.vector_size else 0
-        if units:
-            self.vector.extend([nn.Linear(self.inputs.vector_size, units), nn.ReLU(inplace=True)])
-        self.join = dense(channels * rows * columns + units, width)
+        self.inputs = task.inputs(args.center_frames, args.scale_inputs)  # their statistics, saved with the weights
+        # Small images are magnified until the convolutions fit, whose strides cover a side of 36, 52, 68, 84, ...
+        *sides, channels = task.image_shape
+        least, stride = (
+            (3, 1) if args.network == "board" else (36, 16 if args.pad_frames or args.network == "thin" else 1)
+        )
+        self.size = tuple(side * math.ceil(least / max(1, side)) for side in sides)
+        self.padding = (0, (least - self.size[1]) % stride, 0, (least - self.size[0]) % stride)
+
+        self.image = make_encoder(args, channels * self.inputs.stack) if channels else None
+        size, units = self.inputs.vector_size, min(args.hidden_size, 128)
+        self.vector = nn.Sequential(nn.Linear(size, units), nn.ReLU(inplace=True)) if size else None
+        with torch.no_grad():
+            features = self.eval().encode(task.blank_obs()).shape[1]
+        self.join = device.Dense(features, width)
         self.norm = nn.LayerNorm(width) if args.layer_norm else nn.Identity()
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.train().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def pixels(self, obs: Obs) -> Tensor:
+        """What the encoder sees: pixels from 0 to 1 or, with --center-frames, 4 x their distance from the mean."""
+        pixels, gain = obs.pixels(), 1 / self.inputs.brightest  # 1 / 255 on Atari
+        if self.inputs.mean_frame is not None:
+            pixels, gain = pixels.sub_(self.inputs.mean_frame.permute(2, 0, 1)), 4 * gain
+        pixels = pixels.mul_(gain)
+        if pixels.shape[2:] != self.size:
+            pixels = F.interpolate(pixels, self.size)
+        return F.pad(pixels, self.padding) if any(self.padding) else pixels
 
     def encode(self, obs: Obs) -> Tensor:
         """The features of the image and of the vector, side by side."""
-        with autocast(self.precision, self.join.weight.device):
-            features = [self.image(self.inputs.image(obs)).flatten(1)] if self.image else []
-            features += [self.vector(self.inputs.vector(obs))] if self.vector else []
-        return torch.cat(features, dim=1)
+        obs, features = self.inputs(obs), []
+        with device.autocast(self.precision, obs.device):
+            if self.image is not None:
+                features.append(self.image(self.pixels(obs)).flatten(1))
+            if self.vector is not None:
+                features.append(self.vector(self.inputs.vector(obs)))  # states one-hot, raw units standardised
+        return torch.cat(features, dim=1) if len(features) > 1 else features[0]
 
     def hidden_layer(self, features: Tensor) -> Tensor:
         """The last hidden layer, (N, width)."""
-        with autocast(self.precision, self.join.weight.device):
+        with device.autocast(self.precision, features.device):
             hidden = self.join(features)
         return F.relu(self.norm(hidden.float()))
 
@@ -154,35 +220,37 @@ class Trunk(nn.Module):
 
 
 class Core(nn.Module):
-    """The trunk, and with --lstm an LSTM after it. Memory is its two states side by side; without one it is empty."""
+    """The trunk, and with --lstm an LSTM after it. lstm_state is its h and c side by side; without one it is empty."""
 
     def __init__(self, args: Args, task: Task) -> None:
         super().__init__()
         self.trunk = Trunk(args, task, args.hidden_size)
         self.lstm = nn.LSTMCell(args.hidden_size, args.hidden_size) if args.lstm else None
 
-    def initial_memory(self) -> Tensor:
+    def initial_state(self) -> Tensor:
         """Zeros, (1, M), which broadcast over any number of environments."""
         return self.trunk.join.weight.new_zeros(1, 2 * self.lstm.hidden_size if self.lstm else 0)
 
-    def lstm_step(self, hidden: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+    def lstm_step(self, hidden: Tensor, lstm_state: Tensor) -> tuple[Tensor, Tensor]:
         if self.lstm:
-            hidden, cell = self.lstm(hidden, memory.expand(len(hidden), -1).chunk(2, dim=1))
-            memory = torch.cat([hidden, cell], dim=1)
-        return hidden, memory
+            hidden, cell = self.lstm(hidden, lstm_state.expand(len(hidden), -1).chunk(2, dim=1))
+            lstm_state = torch.cat([hidden, cell], dim=1)
+        return hidden, lstm_state
 
-    def forward(self, features: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-        """One step on from the trunk's features: the last hidden layer, (N, H), and the new memory."""
-        return self.lstm_step(self.trunk.hidden_layer(features), memory)
+    def forward(self, features: Tensor, lstm_state: Tensor | None) -> tuple[Tensor, Tensor]:
+        """One step on from the trunk's features: the last hidden layer, (N, H), and the new state."""
+        return self.lstm_step(
+            self.trunk.hidden_layer(features), self.initial_state() if lstm_state is None else lstm_state
+        )
 
-    def unroll(self, features: Tensor, first: Tensor, memory: Tensor) -> Tensor:
-        """A segment again, from the memory that it began with: (T, N, H).
+    def unroll(self, features: Tensor, episode_start: Tensor, lstm_state: Tensor) -> Tensor:
+        """A rollout again, from the state that it began with: (T, N, H).
 
         The dense layer takes all steps at once, so its large gradient is computed once and not T times.
         """
-        steps, outputs = self.trunk.hidden_layer(features.flatten(0, 1)).chunk(len(first)), []
-        for hidden, new_game in zip(steps, first, strict=True):
-            hidden, memory = self.lstm_step(hidden, forget(memory, new_game))
+        steps, outputs = self.trunk.hidden_layer(features.flatten(0, 1)).chunk(len(features)), []
+        for hidden, starts in zip(steps, episode_start, strict=True):
+            hidden, lstm_state = self.lstm_step(hidden, reset_state(lstm_state, starts))
             outputs.append(hidden)
         return torch.stack(outputs)
 
@@ -198,32 +266,34 @@ class ActorCritic(nn.Module):
             for part, gain in (self.core, math.sqrt(2)), (self.actor, 0.01), (self.critic, 1.0):
                 init_orthogonal(part, gain)
 
-    def forward(self, obs: Obs, memory: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Logits, (N, A); values, (N,); and the memory after this observation."""
-        hidden, memory = self.core(self.core.trunk.encode(obs), memory)
-        return self.actor(hidden), self.critic(hidden).squeeze(1), memory
+    def forward(self, obs: Obs, lstm_state: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """Logits, (N, A); values, (N,); and the LSTM's state after this observation."""
+        hidden, lstm_state = self.core(self.core.trunk.encode(obs), lstm_state)
+        return self.actor(hidden), self.critic(hidden).squeeze(1), lstm_state
 
-    def policy(self) -> tuple[Policy, str]:
-        memory = self.core.initial_memory()
+    def policy(self) -> tuple[Callable[[TimeStep], Tensor], str]:
+        """How the network acts in evaluation, and that in words for result.json."""
+        lstm_state = self.core.initial_state()
 
-        def play(obs: Obs, first: Tensor) -> Tensor:
-            nonlocal memory
-            logits, _, memory = self(obs, forget(memory, first))
+        def act(timestep: TimeStep) -> Tensor:
+            nonlocal lstm_state
+            logits, _, lstm_state = self(timestep.obs, reset_state(lstm_state, timestep.episode_start))
             return logits.argmax(dim=1) if self.eval_greedy else sample(logits)
 
-        return play, "greedy" if self.eval_greedy else "sampled"
+        return act, "greedy" if self.eval_greedy else "sampled"
 
 
 class Rollout(NamedTuple):
-    """T steps of N environments. Logits are (T, N, A), and the rest (T, N)."""
+    """T steps of N environments: each field is (T, N, ...). One step alone is a Rollout without the first axis."""
 
-    logits: Tensor
-    values: Tensor
+    obs: Obs
+    features: Tensor  # the trunk's, from acting
+    episode_start: Tensor  # whether obs is the first of an episode
     actions: Tensor
     rewards: Tensor
     terminated: Tensor
     truncated: Tensor
-    last_values: Tensor  # of the true last observation; read only where a game was truncated
+    final_values: Tensor  # of the true final observation; read only where an episode was truncated
 
 
 class SharedRMSProp(nn.Module):
@@ -238,9 +308,9 @@ class SharedRMSProp(nn.Module):
     def step(self, shared: nn.Module, local: nn.Module, lr: float) -> None:
         """Apply the gradients of `local` to `shared`."""
         for weight, own, square in zip(shared.parameters(), local.parameters(), self.squares, strict=True):
-            assert own.grad is not None
-            square.mul_(self.alpha).addcmul_(own.grad, own.grad, value=1 - self.alpha)
-            weight.addcdiv_(own.grad, (square + self.eps).sqrt_(), value=-lr)
+            if own.grad is not None:
+                square.mul_(self.alpha).addcmul_(own.grad, own.grad, value=1 - self.alpha)
+                weight.addcdiv_(own.grad, (square + self.eps).sqrt_(), value=-lr)
 
 
 def learning_rate(args: Args, step: int) -> float:
@@ -249,9 +319,9 @@ def learning_rate(args: Args, step: int) -> float:
     return args.learning_rate * (min(1.0, left / args.anneal_fraction) if args.anneal_lr else 1.0)
 
 
-def forget(memory: Tensor, first: Tensor) -> Tensor:
-    """The memory, (N, M), wiped where a new game begins."""
-    return memory * ~first.unsqueeze(1)
+def reset_state(lstm_state: Tensor, episode_start: Tensor) -> Tensor:
+    """The state, (N, M), with zeros where a new episode begins."""
+    return lstm_state * ~episode_start.unsqueeze(1)
 
 
 def sample(logits: Tensor) -> Tensor:
@@ -259,13 +329,12 @@ def sample(logits: Tensor) -> Tensor:
     return (logits.detach() - torch.empty_like(logits).exponential_().log()).argmax(dim=1)
 
 
-def gae(rollout: Rollout, bootstrap: Tensor, gamma: float, lam: float) -> Tensor:
+def gae(rollout: Rollout, values: Tensor, bootstrap: Tensor, gamma: float, lam: float) -> Tensor:
     """A_t = delta_t + gamma lambda A_{t+1} within an episode, where delta_t = r_t + gamma V_{t+1} - V_t.
 
-    bootstrap: (N,), the values after the last step. Returns (T, N), without gradient.
+    values: (T, N). bootstrap: (N,), the values after the last step. Returns (T, N).
     """
-    values = rollout.values.detach()
-    next_values = torch.where(rollout.truncated, rollout.last_values, torch.cat([values[1:], bootstrap[None]]))
+    next_values = torch.where(rollout.truncated, rollout.final_values, torch.cat([values[1:], bootstrap[None]]))
     advantages = rollout.rewards + gamma * next_values * ~rollout.terminated - values
     decay = gamma * lam * ~(rollout.terminated | rollout.truncated)
     for t in reversed(range(len(advantages) - 1)):
@@ -273,17 +342,22 @@ def gae(rollout: Rollout, bootstrap: Tensor, gamma: float, lam: float) -> Tensor
     return advantages
 
 
-def actor_critic_loss(args: Args, rollout: Rollout, advantages: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-    """The mean of -A log pi(a) + vf_coef (R - V)^2 - ent_coef H(pi), where R = A + V. Also returns the metrics."""
-    returns = advantages + rollout.values.detach()
+def actor_critic_loss(
+    args: Args, logits: Tensor, values: Tensor, actions: Tensor, advantages: Tensor
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The mean of -A log pi(a) + vf_coef (R - V)^2 - ent_coef H(pi), where R = A + V. Also returns the metrics.
+
+    logits: (T, N, A). The others: (T, N).
+    """
+    returns = advantages + values.detach()
     explained_variance = 1 - advantages.var(correction=0) / returns.var(correction=0).clamp(min=1e-8)
     if args.norm_adv:
         advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
-    log_probs = F.log_softmax(rollout.logits, dim=-1)
+    log_probs = F.log_softmax(logits, dim=-1)
     probs = log_probs.exp()
 
-    policy_loss = -(advantages * log_probs.gather(-1, rollout.actions.unsqueeze(-1)).squeeze(-1)).mean()
-    value_loss = F.mse_loss(rollout.values, returns)
+    policy_loss = -(advantages * log_probs.gather(-1, actions.unsqueeze(-1)).squeeze(-1)).mean()
+    value_loss = F.mse_loss(values, returns)
     entropy = -(probs * log_probs).sum(dim=-1).mean()
     metrics = {
         "losses/policy_loss": policy_loss.detach(),
@@ -296,57 +370,72 @@ def actor_critic_loss(args: Args, rollout: Rollout, advantages: Tensor) -> tuple
 
 
 @torch.no_grad()
-def copy_weights(source: nn.Module, destination: nn.Module) -> None:
-    for old, new in zip(destination.parameters(), source.parameters(), strict=True):
-        old.copy_(new)
+def copy_tensors(sources: Iterable[Tensor], destinations: Iterable[Tensor]) -> None:
+    for destination, source in zip(destinations, sources, strict=True):
+        destination.copy_(source)
 
 
-def work(args: Args, worker: Worker, shared: ActorCritic, optimizer: SharedRMSProp) -> None:
+def worker_loop(args: Args, worker: Worker, shared: ActorCritic, optimizer: SharedRMSProp) -> None:
     """What each worker does, in its own process."""
     local = copy.deepcopy(shared)
-    now = worker.envs.reset()  # the observations, and the reward and endings of the step that led to them
-    memory = local.core.initial_memory()
+    weights, shared_weights = list(local.parameters()), list(shared.parameters())
+    buffers, shared_buffers = list(local.buffers()), list(shared.buffers())  # such as BatchNorm's statistics
+    timestep, lstm_state = worker.envs.reset(), local.core.initial_state()
     while worker.running():
         lr = learning_rate(args, worker.step)
-        copy_weights(shared, local)
-        first_memory = memory  # backpropagation stops here
+        copy_tensors(shared_weights, weights)
+        initial_state = lstm_state  # backpropagation stops here
 
         steps = []
         for _ in range(args.num_steps):
-            features, first = local.core.trunk.encode(now.obs), now.first  # the update reuses the convolutions' graph
+            obs, episode_start = timestep.obs, timestep.episode_start
+            features = local.core.trunk.encode(obs)
             with torch.no_grad():
-                hidden, memory = local.core(features, memory)
+                hidden, lstm_state = local.core(features, lstm_state)
                 actions = sample(local.actor(hidden))
-                now = worker.envs.step(actions)
-                last_values = local(now.last_obs, memory)[1] if now.truncated.any() else torch.zeros(len(actions))
-            memory = forget(memory, now.first)
-            steps.append((features, first, actions, now.reward, now.terminated, now.truncated, last_values))
-            worker.record(len(actions), now.games)
+                timestep = worker.envs.step(actions)  # raw rewards, and Gymnasium's info
+                truncated = timestep.truncated
+                final_values = local(timestep.final_obs, lstm_state)[1] if truncated.any() else torch.zeros(len(obs))
+            lstm_state = reset_state(lstm_state, timestep.episode_start)
+            rewards, terminated = learning_signal(args, timestep)
+            steps.append(Rollout(obs, features, episode_start, actions, rewards, terminated, truncated, final_values))
+            worker.advance(len(obs), timestep.episodes)
 
-        features, first, *outcomes = map(torch.stack, zip(*steps, strict=True))
-        hidden = local.core.unroll(features, first, first_memory)
-        rollout = Rollout(local.actor(hidden), local.critic(hidden).squeeze(2), *outcomes)
+        rollout = Rollout._make(map(torch.stack, zip(*steps, strict=True)))
+        hidden = local.core.unroll(rollout.features, rollout.episode_start, initial_state)  # REUSED, with their graph
+        logits, values = local.actor(hidden), local.critic(hidden).squeeze(2)
         with torch.no_grad():
-            _, bootstrap, _ = local(now.obs, memory)
-        loss, metrics = actor_critic_loss(args, rollout, gae(rollout, bootstrap, args.gamma, args.gae_lambda))
+            _, bootstrap, _ = local(timestep.obs, lstm_state)
+            advantages = gae(rollout, values, bootstrap, args.gamma, args.gae_lambda)
+        loss, metrics = actor_critic_loss(args, logits, values, rollout.actions, advantages)
 
         local.zero_grad()
         (args.num_steps * loss).backward()  # summed over time, averaged over environments
-        grad_norm = clip_gradients(local.parameters(), args.max_grad_norm)
+        grad_norm = device.clip_gradients(weights, args.max_grad_norm)
         optimizer.step(shared, local, lr)
+        copy_tensors(buffers, shared_buffers)
         worker.metrics = {**metrics, "losses/grad_norm": grad_norm, "charts/learning_rate": lr}
 
 
-def train(args: Args) -> None:
-    with Run(args, cpu_only=True) as run:
+def train(args: Args) -> dict[str, Any]:
+    """Train, or resume the run in args.run_dir. Returns what result.json holds."""
+    with Run(args, make_env, cpu_only=True) as run:
+        args = run.args  # with every value in force
         workers = Workers(run, args.num_workers)
         network = run.prepare(ActorCritic(args, run.task))
+        if run.nothing_to_train:  # a finished run, --eval-only or --dry-run
+            return run.finish()
         optimizer = SharedRMSProp(args, network)
-        share(network, optimizer)
+        workers.share(network, optimizer)
         run.start(network, optimizer=optimizer, workers=workers)  # saved, and restored on a resume
-        workers.train(work, network, optimizer)
-        run.finish()
+        workers.train(worker_loop, network, optimizer)
+        return run.finish()
+
+
+def load(run_dir: str | Path) -> ActorCritic:
+    """The trained network of a run. It maps observations and an LSTM's state to logits, values and the next."""
+    return common.load_network(run_dir, Args, make_env, ActorCritic)
 
 
 if __name__ == "__main__":
-    launch(train, Args, PRESETS, ActorCritic, cpu_only=True)
+    common.launch(train, Args)

@@ -15,125 +15,122 @@ Departures from the papers:
 - Four environments act at once. There is still one update for every four steps.
 - Importance weights are divided by the batch's largest, not the buffer's.
 - The gradient that the two streams send into the convolutions is not scaled by 1/sqrt(2).
-- A time limit is no ending: returns bootstrap through it.
+- Truncated episodes are bootstrapped.
 """
 
-import common  # noqa: F401  # isort: skip  (first, because it configures torch's threads)
+import common  # isort: skip  (first, because it configures torch's threads)
 
 import copy
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
+import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
+from annotated_types import Gt, Le
+from gymnasium.wrappers import AtariPreprocessing, RepeatAction
 from torch import Tensor, nn
 
-from common.device import Dense, autocast, clip_gradients, place_buffer, upload
-from common.envs import TimeStep
-from common.errors import Refused
-from common.evaluate import Policy
-from common.flags import (
-    FREE,
-    BelowOne,
-    Count,
-    Few,
-    Flags,
-    Fraction,
-    Limit,
-    Needs,
-    Positive,
-    Presets,
-    Range,
-    Share,
-    Size,
-    Weight,
-)
-from common.folder import write_arrays
-from common.launch import launch
-from common.observations import Obs
-from common.run import Run
-from common.task import Task
+from common import FREE, Flags, Obs, Run, Task, TimeStep, UsageError, device
+from common.flags import BelowOne, Count, Fraction, Needs, Positive, Size, Weight
 
 
 @dataclass
 class Args(Flags):
-    # A type such as Few or Fraction is an int or float with a range. FREE flags may change when a run is resumed.
-    num_envs: Few = 4
-    """environments that act at once; the number of steps for each update stays the same"""
-    network: Literal["nature", "small", "thin", "tiny"] = "nature"
-    """the convolutions: those of Mnih et al. 2015, of Mnih et al. 2016, or one of two quick sets"""
-    hidden_size: Few = 512
+    """A type such as Size or Fraction is an int or float with a range. FREE flags may change on a resume."""
+
+    # Network
+    network: Literal["nature", "small", "thin", "compact", "tiny", "board"] = "nature"
+    """the convolutions, from the script's CONVOLUTIONS; unless it is given, images of up to 20 x 20 get board"""
+    hidden_size: Annotated[Size, Le(4096)] = 512
     """units in the last hidden layer, for each stream"""
     layer_norm: bool = False
-    """normalise the last hidden layer"""
+    """apply layer normalisation to the last hidden layer"""
+    center_frames: bool = False
+    """subtract the mean image of random play from the network's input, and scale it up fourfold"""
+    pad_frames: bool = True
+    """pad images with zeros, so that the strides of the convolutions leave no pixel unseen"""
+    scale_inputs: bool = True
+    """rescale inputs that random play shows to be far from a scale of 1; Atari screens never are"""
     orthogonal_init: bool = False
-    """start from orthogonal weights and biases of 0, in place of torch's defaults"""
+    """initialise with orthogonal weights and biases of 0, in place of torch's defaults"""
     dueling: bool = True
     """learn a state's value and its actions' advantages in two streams"""
 
+    # Targets
     gamma: Fraction = 0.99
-    """the discount"""
+    """the discount factor"""
     n_step: Size = 3
-    """rewards in a return before it bootstraps"""
+    """rewards in an n-step return before it bootstraps"""
     double_q: bool = True
     """the online network picks the next action, and the target network values it"""
     target_network_frequency: Size = 8_000
     """steps between updates of the target network"""
-    tau: Share = 1.0
-    """how far each of those moves the target towards the online network; 1 copies it"""
+    tau: Annotated[Fraction, Gt(0)] = 1.0
+    """how far an update moves the target network towards the online one; 1 copies it"""
 
+    # Optimization
     learning_rate: Positive = 6.25e-5
-    """Adam's step size"""
+    """Adam's learning rate"""
     anneal_lr: bool = False
-    """lower the learning rate linearly to 0"""
-    anneal_fraction: Annotated[Share, Needs("anneal_lr")] = 1.0
-    """the last part of the run, over which it falls"""
+    """anneal the learning rate linearly to 0"""
+    anneal_fraction: Annotated[Fraction, Gt(0), Needs("anneal_lr")] = 1.0
+    """the last fraction of the run, over which the learning rate is annealed"""
     adam_eps: Positive = 1.5e-4
     """Adam's epsilon"""
-    huber_delta: Limit = 1.0
-    """the TD error past which the loss is linear; inf gives the squared loss"""
-    max_grad_norm: Limit = 10.0
-    """longer gradients are scaled down to this"""
-    batch_size: Few = 32
+    huber_delta: Annotated[float, Gt(0)] = 1.0
+    """the TD error past which the Huber loss is linear; inf gives half the squared error"""
+    max_grad_norm: Annotated[float, Gt(0)] = 10.0
+    """clip the gradient's norm to this; inf for no clipping"""
+    batch_size: Annotated[Size, Le(4096)] = 32
     """transitions in an update"""
     train_frequency: Size = 4
     """steps, over all environments, for each update"""
     learning_starts: Count = 20_000
     """steps of warm-up before the first update"""
 
-    buffer_size: Annotated[int, Range(1, 2**31 - 1, "from 1 to 2^31 - 1")] = 1_000_000
+    # Replay
+    buffer_size: Annotated[Size, Le(2**31 - 1)] = 1_000_000
     """frames in the replay buffer; nearly every one starts a transition"""
     prioritized_replay_alpha: Fraction = 0.5
     """the exponent of priorities; 0 samples uniformly"""
     prioritized_replay_beta: Fraction = 0.4
     """the exponent of importance weights at the start; it rises to 1"""
     prioritized_replay_eps: Positive = 1e-6
-    """added to each priority, so that none is 0"""
+    """added to each absolute TD error, so that no priority is 0"""
     keep_positive: BelowOne = 0.0
-    """the chance that a transition with a positive return stays for another lap of the buffer"""
+    """the probability that a transition with a positive return stays for another lap of the buffer"""
     keep_negative: BelowOne = 0.0
-    """the same for a negative return"""
+    """the probability that a transition with a negative return stays for another lap of the buffer"""
     checkpoint_replay: Annotated[bool, FREE] = True
-    """save the buffer with each checkpoint; without it, a resumed run warms up again"""
+    """save the replay buffer with each checkpoint; without it, a resumed run warms up again"""
     export_replay: Annotated[bool, FREE] = False
-    """write the buffer to replay.npz at the end"""
+    """write the replay buffer to replay.npz at the end"""
 
+    # Exploration
+    num_envs: Annotated[Size, Le(4096)] = 4
+    """environments that act at once; the number of steps for each update stays the same"""
     start_e: Fraction = 1.0
-    """the chance of a random action during the warm-up"""
+    """initial epsilon of epsilon-greedy exploration, which holds through the warm-up"""
     end_e: Fraction = 0.01
-    """the chance that it falls to"""
+    """final epsilon of epsilon-greedy exploration"""
     exploration_fraction: Fraction = 0.025
-    """the part of the run that the fall takes"""
+    """the fraction of the run over which epsilon decays"""
     temperature: Weight = 0.0
-    """other actions are drawn from softmax(Q / temperature); 0 takes the best"""
+    """of Boltzmann exploration: non-random actions are drawn from softmax(Q / temperature); 0 is greedy"""
     eval_epsilon: Annotated[Fraction, FREE] = 0.001
-    """the chance of a random action in evaluation"""
+    """epsilon of the epsilon-greedy policy in evaluation"""
+
+    def defaults_for(self, task: Task) -> dict[str, Any]:
+        return {"network": "board"} if task.is_board else {}
 
 
-PRESETS: Presets = {
+PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
     "fast": {
         "total_timesteps": 360_000,
@@ -160,11 +157,35 @@ PRESETS: Presets = {
 }
 
 CONVOLUTIONS = {  # filters, kernel, stride
-    "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],
-    "small": [(16, 8, 4), (32, 4, 2)],
-    "thin": [(16, 4, 4), (32, 3, 2), (32, 4, 2)],  # images are padded until its strides leave no pixel over
-    "tiny": [(32, 4, 4), (32, 3, 2), (64, 3, 2)],  # blind to the last 8 of 84 rows and columns
+    "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],  # Mnih et al. 2015
+    "small": [(16, 8, 4), (32, 4, 2)],  # Mnih et al. 2016
+    "thin": [(16, 4, 4), (32, 3, 2), (32, 4, 2)],
+    "compact": [(32, 4, 4), (32, 3, 2), (64, 4, 2)],
+    "tiny": [(32, 4, 4), (32, 3, 2), (64, 3, 2)],  # blind to the last 8 rows and columns; no preset has it
+    "board": [(16, 3, 1)],  # Young and Tian 2019
 }
+
+
+def make_env(args: Args) -> gym.Env[Any, Any]:
+    """One environment, for training and evaluation alike. Your wrappers go here.
+
+    The vector environment stacks the frames, and resizes those of other tasks than Atari.
+    """
+    env = common.make(args)  # gym.make(--env-id, **--env-kwargs); an Atari game starts with random no-ops
+    if common.is_atari_screen(env):  # repeats each action, takes the maximum of its last two frames, and resizes
+        skip, size = args.frame_skip or 4, args.frame_size or 84
+        env = AtariPreprocessing(env, noop_max=0, frame_skip=skip, screen_size=size, grayscale_obs=bool(args.grayscale))
+    elif args.frame_skip and args.frame_skip > 1:
+        env = RepeatAction(env, args.frame_skip)
+    return env
+
+
+def learning_signal(args: Args, timestep: TimeStep) -> tuple[Tensor, Tensor]:
+    """The rewards to learn from, and where nothing is bootstrapped. Logged returns stay the task's own."""
+    rewards = timestep.reward.clamp(-1, 1) if args.clip_rewards else timestep.reward
+    if args.reward_scale != 1 or args.negative_reward_penalty:
+        rewards = rewards * args.reward_scale - args.negative_reward_penalty * timestep.given_up
+    return rewards, timestep.terminated | timestep.life_lost if args.terminal_on_life_loss else timestep.terminated
 
 
 def init_orthogonal(part: nn.Module, gain: float) -> None:
@@ -172,38 +193,66 @@ def init_orthogonal(part: nn.Module, gain: float) -> None:
     for layer in part.modules():
         if isinstance(layer, nn.Conv2d | nn.Linear):
             layer.weight.data.copy_(nn.init.orthogonal_(torch.empty(layer.weight.shape), gain))
-            nn.init.zeros_(layer.get_parameter("bias"))
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+
+
+def make_encoder(args: Args, channels: int) -> nn.Module:
+    """The layers over the image. Any others can take their place: the trunk measures what comes out."""
+    layers = nn.Sequential()
+    for filters, kernel, stride in CONVOLUTIONS[args.network]:
+        layers.extend([nn.Conv2d(channels, filters, kernel, stride), nn.ReLU(inplace=True)])
+        channels = filters
+    return layers
 
 
 class Trunk(nn.Module):
-    """Convolutions over the image and a layer over the vector, whichever the task has, joined in `width` units."""
+    """An encoder over the image and a layer over the vector, whichever the task has, joined in `width` units."""
 
-    def __init__(self, args: Args, task: Task, width: int, dense: type[Dense] = Dense) -> None:
+    def __init__(self, args: Args, task: Task, width: int) -> None:
         super().__init__()
-        self.inputs = task.inputs(pad=args.network == "thin")
         self.precision = args.precision
-        self.image, self.vector = nn.Sequential(), nn.Sequential()
-        channels, rows, columns = self.inputs.image_shape
-        for filters, kernel, stride in CONVOLUTIONS[args.network] if channels else []:
-            self.image.extend([nn.Conv2d(channels, filters, kernel, stride), nn.ReLU(inplace=True)])
-            channels, rows, columns = filters, (rows - kernel) // stride + 1, (columns - kernel) // stride + 1
-        units = min(args.hidden_size, 128) if self.inputs.vector_size else 0
-        if units:
-            self.vector.extend([nn.Linear(self.inputs.vector_size, units), nn.ReLU(inplace=True)])
-        self.join = dense(channels * rows * columns + units, width)
+        self.inputs = task.inputs(args.center_frames, args.scale_inputs)  # their statistics, saved with the weights
+        # Small images are magnified until the convolutions fit, whose strides cover a side of 36, 52, 68, 84, ...
+        *sides, channels = task.image_shape
+        least, stride = (
+            (3, 1) if args.network == "board" else (36, 16 if args.pad_frames or args.network == "thin" else 1)
+        )
+        self.size = tuple(side * math.ceil(least / max(1, side)) for side in sides)
+        self.padding = (0, (least - self.size[1]) % stride, 0, (least - self.size[0]) % stride)
+
+        self.image = make_encoder(args, channels * self.inputs.stack) if channels else None
+        size, units = self.inputs.vector_size, min(args.hidden_size, 128)
+        self.vector = nn.Sequential(nn.Linear(size, units), nn.ReLU(inplace=True)) if size else None
+        with torch.no_grad():
+            features = self.eval().encode(task.blank_obs()).shape[1]
+        self.join = device.Dense(features, width)
         self.norm = nn.LayerNorm(width) if args.layer_norm else nn.Identity()
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.train().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def pixels(self, obs: Obs) -> Tensor:
+        """What the encoder sees: pixels from 0 to 1 or, with --center-frames, 4 x their distance from the mean."""
+        pixels, gain = obs.pixels(), 1 / self.inputs.brightest  # 1 / 255 on Atari
+        if self.inputs.mean_frame is not None:
+            pixels, gain = pixels.sub_(self.inputs.mean_frame.permute(2, 0, 1)), 4 * gain
+        pixels = pixels.mul_(gain)
+        if pixels.shape[2:] != self.size:
+            pixels = F.interpolate(pixels, self.size)
+        return F.pad(pixels, self.padding) if any(self.padding) else pixels
 
     def encode(self, obs: Obs) -> Tensor:
         """The features of the image and of the vector, side by side."""
-        with autocast(self.precision, self.join.weight.device):
-            features = [self.image(self.inputs.image(obs)).flatten(1)] if self.image else []
-            features += [self.vector(self.inputs.vector(obs))] if self.vector else []
-        return torch.cat(features, dim=1)
+        obs, features = self.inputs(obs), []
+        with device.autocast(self.precision, obs.device):
+            if self.image is not None:
+                features.append(self.image(self.pixels(obs)).flatten(1))
+            if self.vector is not None:
+                features.append(self.vector(self.inputs.vector(obs)))  # states one-hot, raw units standardised
+        return torch.cat(features, dim=1) if len(features) > 1 else features[0]
 
     def hidden_layer(self, features: Tensor) -> Tensor:
         """The last hidden layer, (N, width)."""
-        with autocast(self.precision, self.join.weight.device):
+        with device.autocast(self.precision, features.device):
             hidden = self.join(features)
         return F.relu(self.norm(hidden.float()))
 
@@ -214,7 +263,7 @@ class Trunk(nn.Module):
 class QNetwork(nn.Module):
     def __init__(self, args: Args, task: Task) -> None:
         super().__init__()
-        self.eval_epsilon = args.eval_epsilon
+        self.num_actions, self.eval_epsilon = task.num_actions, args.eval_epsilon
         self.trunk = Trunk(args, task, args.hidden_size * (2 if args.dueling else 1))
         self.value = nn.Linear(args.hidden_size, 1) if args.dueling else None
         self.actions = nn.Linear(args.hidden_size, task.num_actions)
@@ -234,8 +283,8 @@ class QNetwork(nn.Module):
     @torch.no_grad()
     def act(self, obs: Obs, epsilon: float, temperature: float = 0.0) -> Tensor:
         """Epsilon-greedy actions, (N,), on the CPU."""
-        explore = torch.rand(len(obs.image)) < epsilon
-        random_actions = torch.randint(self.actions.out_features, explore.shape)
+        explore = torch.rand(len(obs)) < epsilon
+        random_actions = torch.randint(self.num_actions, explore.shape)
         if explore.all():
             return random_actions
         q = self(obs).cpu()
@@ -243,8 +292,9 @@ class QNetwork(nn.Module):
             q = q - temperature * torch.empty_like(q).exponential_().log()
         return torch.where(explore, random_actions, q.argmax(dim=1))
 
-    def policy(self) -> tuple[Policy, str]:
-        return lambda obs, first: self.act(obs, self.eval_epsilon), f"epsilon-greedy {self.eval_epsilon}"
+    def policy(self) -> tuple[Callable[[TimeStep], Tensor], str]:
+        """How the network acts in evaluation, and that in words for result.json."""
+        return lambda timestep: self.act(timestep.obs, self.eval_epsilon), f"epsilon-greedy {self.eval_epsilon}"
 
 
 class Priorities:
@@ -253,9 +303,9 @@ class Priorities:
     A sum is always recomputed from its row, never adjusted, so rounding errors cannot build up.
     """
 
-    def __init__(self, size: int, device: torch.device) -> None:
+    def __init__(self, size: int, place: torch.device) -> None:
         self.width = math.isqrt(size - 1) + 1
-        self.rows = torch.zeros(self.width, self.width, dtype=torch.float64, device=device)
+        self.rows = torch.zeros(self.width, self.width, dtype=torch.float64, device=place)
         self.sums = self.rows.sum(dim=1)
         self.slots = self.rows.view(-1)
 
@@ -277,11 +327,8 @@ class Priorities:
         return rows * self.width + torch.searchsorted(row_ends, rest.unsqueeze(1), right=True).squeeze(1)
 
 
-PendingStep = tuple[list[int], int, float]  # the stack, action and reward of a step whose return is not yet known
-
-
 class Transition(NamedTuple):
-    frames: list[int]  # the numbers of obs's frames, then of next_obs's
+    frame_ids: list[int]  # of obs's frames, then of next_obs's
     action: int
     n_step_return: float
     discount: float
@@ -302,161 +349,186 @@ class Batch(NamedTuple):
 class Replay:
     """Prioritized n-step replay that stores each frame once.
 
-    Frames go round a ring, numbered as they come, and a stack is a list of those numbers. A transition shares the
-    slot of its oldest frame, so it is overwritten before any other frame that it needs.
+    Frames go round a ring, and get ids as they come; a stack is a list of those. A transition shares the slot of its
+    oldest frame, so it is overwritten before any other frame that it needs.
     """
 
-    def __init__(self, args: Args, task: Task, device: torch.device) -> None:
-        self.args, self.size, self.stack = args, args.buffer_size, args.frame_stack or 1
+    if_lost = "--no-checkpoint-replay resumes the run without its replay buffer"
+
+    def __init__(self, args: Args, task: Task, learner: torch.device) -> None:
+        self.args, self.stack = args, args.frame_stack or 1
         least = max(args.batch_size, args.num_envs * (self.stack + args.n_step) * (self.stack + 1))
-        if self.size < least:
-            raise Refused(f"--buffer-size {self.size} cannot hold a batch and the steps in progress; it needs {least}")
-        self.device = place_buffer(self.size, task.layout.frame_bytes + 8 * self.stack + 20, device)
+        if args.buffer_size < least:
+            raise UsageError(
+                f"--buffer-size {args.buffer_size} cannot hold a batch and the steps in progress; it needs {least}"
+            )
+        # A step stores a frame, and a stack more if it ends an episode. So does each resume.
+        self.size = min(args.buffer_size, least + (args.total_timesteps + 100 * args.num_envs) * (self.stack + 1))
+        slot_bytes = task.layout.frame_bytes + 8 * self.stack + 20
+        self.device = device.place_buffer(self.size, slot_bytes, learner, f"--buffer-size {args.buffer_size}")
         self.frames = task.layout.empty(self.size, self.device)
-        # A transition's links are the slots of obs's frames, then those of next_obs's, then its action.
-        self.links = torch.zeros(self.size, 2 * self.stack + 1, dtype=torch.int32, device=self.device)
-        self.payoffs = torch.zeros(self.size, 2, device=self.device)  # its n-step return and its discount
         self.priorities = Priorities(self.size, self.device)  # 0 where a slot has no transition
-        self.tables = self.links, self.payoffs, self.priorities.slots
-        self.top_priority = torch.ones((), dtype=torch.float64, device=self.device)
+        self.max_priority = torch.ones((), dtype=torch.float64, device=self.device)
+        self.integers = torch.zeros(self.size, 2 * self.stack + 1, dtype=torch.int32, device=self.device)
+        self.floats = torch.zeros(self.size, 2, device=self.device)
+        self.frame_slots, self.actions = self.integers[:, :-1], self.integers[:, -1]  # obs's frames, then next_obs's
+        self.returns, self.discounts = self.floats.unbind(dim=1)
+        self.tables = [self.integers, self.floats, self.priorities.slots]  # a row for each slot, saved in checkpoints
 
         self.count = self.steps = 0  # frames and steps so far
-        self.pinned: set[int] = set()  # slots that a kept transition needs for another lap
         self.stacks: list[list[int]] = [[] for _ in range(args.num_envs)]  # what each environment shows
-        self.windows: list[list[PendingStep]] = [[] for _ in range(args.num_envs)]
+        # The stack, action and reward of each environment's steps whose returns are not yet known.
+        self.n_step_buffers: list[list[tuple[list[int], int, float]]] = [[] for _ in range(args.num_envs)]
 
-    def start(self, now: TimeStep) -> None:
-        """Every environment has a new game. After a resume, the games that were in progress end as truncations."""
+    def start(self, timestep: TimeStep) -> None:
+        """Every environment has a new episode. After a resume, those that were in progress end as truncations."""
         envs = range(len(self.stacks))
         cut_short = [transition for env in envs for transition in self.flush(env, leave=0, terminated=False)]
-        self.begin_games(now.obs, list(envs))
+        self.stacks = [self.append(timestep.obs[env]) for env in envs]
         self.store(cut_short)
 
-    def add(self, actions: Tensor, now: TimeStep) -> None:
+    def add(self, actions: Tensor, rewards: Tensor, terminated: Tensor, timestep: TimeStep) -> None:
         """Store one step of every environment."""
-        terminated, first = now.terminated.tolist(), now.first.tolist()
-        for env, (action, reward) in enumerate(zip(actions.tolist(), now.reward.tolist(), strict=True)):
-            self.windows[env].append((self.stacks[env], action, reward))
+        ended, restarted = terminated.tolist(), timestep.episode_start.tolist()
+        for env, (action, reward) in enumerate(zip(actions.tolist(), rewards.tolist(), strict=True)):
+            self.n_step_buffers[env].append((self.stacks[env], action, reward))
         self.steps += len(actions)
 
-        # Nothing is bootstrapped from the frame after a game is over, so that one is not stored.
-        envs = [env for env in range(len(actions)) if not (terminated[env] and first[env])]
-        for env, number in zip(envs, self.append(Obs(*(part[envs, -1] for part in now.last_obs))), strict=True):
-            self.stacks[env] = [*self.stacks[env][1:], number]
+        # Nothing is bootstrapped from the frame after an episode terminates, so that one is not stored.
+        envs = [env for env in range(len(actions)) if not (ended[env] and restarted[env])]
+        frame_ids = self.append(timestep.final_obs[envs, -1])
+        for env, frame_id in zip(envs, frame_ids, strict=True):
+            self.stacks[env] = [*self.stacks[env][1:], frame_id]
         transitions = []
         for env in range(len(actions)):
-            leave = 0 if terminated[env] or first[env] else self.args.n_step - 1
-            transitions += self.flush(env, leave, terminated[env])
-        self.begin_games(now.obs, [game.env for game in now.games])
+            transitions += self.flush(env, 0 if ended[env] or restarted[env] else self.args.n_step - 1, ended[env])
+        for episode in timestep.episodes:
+            self.stacks[episode.env] = self.append(timestep.obs[episode.env])
         self.store(transitions)
 
-    def begin_games(self, obs: Obs, envs: list[int]) -> None:
-        """Store the whole first stack of these environments' new games."""
-        for env in envs:
-            self.stacks[env] = self.append(Obs(*(part[env] for part in obs)))
-
     def flush(self, env: int, leave: int, terminated: bool) -> list[Transition]:
-        """Turn all but the last `leave` pending steps into transitions that lead to the present stack.
+        """Turn all but the last `leave` waiting steps into transitions that lead to the present stack.
 
         return = sum_k gamma^k reward_k over the m steps since; discount = gamma^m, or 0 after a termination.
         """
-        gamma, window, transitions = self.args.gamma, self.windows[env], []
-        while len(window) > leave:
-            n_step_return = sum(gamma**k * reward for k, (_, _, reward) in enumerate(window))
-            discount = 0.0 if terminated else gamma ** len(window)
-            stack, action, _ = window.pop(0)
+        gamma, waiting, transitions = self.args.gamma, self.n_step_buffers[env], []
+        while len(waiting) > leave:
+            n_step_return = sum(gamma**k * reward for k, (_, _, reward) in enumerate(waiting))
+            discount = 0.0 if terminated else gamma ** len(waiting)
+            stack, action, _ = waiting.pop(0)
             transitions.append(Transition(stack + self.stacks[env], action, n_step_return, discount))
         return transitions
 
     def append(self, frames: Obs) -> list[int]:
-        """Write frames over the oldest ones, and return their numbers."""
-        numbers: list[int] = []
-        while len(numbers) < len(frames.image):
-            if not self.is_kept(self.count % self.size):
-                numbers.append(self.count)
-            self.count += 1
-        slots = self.evict([number % self.size for number in numbers])
-        for ring, part in zip(self.frames, frames, strict=True):
-            ring[slots] = upload(part, self.device)
-        return numbers
+        """Write frames over the oldest ones, whose transitions go with them, and return their ids."""
+        frame_ids = self.next_ids(len(frames))
+        slots = self.slots_of(frame_ids)
+        self.priorities.set(slots, torch.zeros_like(self.max_priority))
+        self.frames[slots] = device.upload(frames, self.device)
+        return frame_ids
 
-    def evict(self, slots: list[int]) -> Tensor:
-        """Forget the transitions in these slots, which are returned as a tensor."""
-        indices = upload(torch.tensor(slots, dtype=torch.long), self.device)
-        self.priorities.set(indices, torch.zeros_like(self.top_priority))
-        return indices
+    def next_ids(self, count: int) -> list[int]:
+        self.count += count
+        return list(range(self.count - count, self.count))
 
-    def is_kept(self, slot: int) -> bool:
-        """Prioritized forgetting: does a transition that stays for another lap need this slot, whose turn has come?"""
-        if not (self.args.keep_positive or self.args.keep_negative):
-            return False
-        payoff = self.payoffs[slot, 0] if self.priorities.slots[slot] else 0
-        if payoff and torch.rand(()) < (self.args.keep_positive if payoff > 0 else self.args.keep_negative):
-            self.pinned.update(self.links[slot, :-1].tolist())
-        else:
-            self.evict([slot])
-        needed = slot in self.pinned
-        self.pinned.discard(slot)
-        return needed
+    def slots_of(self, frame_ids: list[int]) -> Tensor:
+        return device.upload(torch.tensor([i % self.size for i in frame_ids], dtype=torch.long), self.device)
 
     def store(self, transitions: list[Transition]) -> None:
         """New transitions get the largest priority so far."""
-        # When nearly every slot is spared, the ring can come round before a transition is complete.
-        if whole := [t for t in transitions if t.frames[0] >= self.count - self.size]:
-            rows = [[*(number % self.size for number in t.frames), t.action] for t in whole]
-            links = upload(torch.tensor(rows, dtype=torch.int32), self.device)
-            slots = links[:, 0].long()
-            self.links[slots] = links
-            self.payoffs[slots] = upload(torch.tensor([(t.n_step_return, t.discount) for t in whole]), self.device)
-            self.priorities.set(slots, self.top_priority)
+        if transitions:
+            rows = [[*(i % self.size for i in t.frame_ids), t.action] for t in transitions]
+            integers = device.upload(torch.tensor(rows, dtype=torch.int32), self.device)
+            floats = device.upload(torch.tensor([(t.n_step_return, t.discount) for t in transitions]), self.device)
+            slots = integers[:, 0].long()
+            self.integers[slots], self.floats[slots] = integers, floats
+            self.priorities.set(slots, self.max_priority)
 
     def sample(self, beta: float) -> Batch:
         """P(i) = priority_i / sum of priorities, and weight_i = (N P(i))^-beta, divided by the batch's largest."""
         slots = self.priorities.sample(self.args.batch_size)
-        priorities, links = self.priorities.slots[slots], self.links[slots]
-        weights = (priorities.min() / priorities).pow(beta).float()
-        obs, next_obs = self.gather(links[:, : self.stack]), self.gather(links[:, self.stack : -1])
-        returns, discounts = self.payoffs[slots].unbind(dim=1)
-        return Batch(obs, links[:, -1].long(), returns, discounts, next_obs, weights, slots)
-
-    def gather(self, stacks: Tensor) -> Obs:
-        """The frames in these slots, (B, stack)."""
-        return Obs(*(ring.index_select(0, stacks.flatten()).unflatten(0, stacks.shape) for ring in self.frames))
+        priorities, (stacks, next_stacks) = self.priorities.slots[slots], self.frame_slots[slots].chunk(2, dim=1)
+        return Batch(
+            obs=self.frames[stacks],
+            actions=self.actions[slots].long(),
+            returns=self.returns[slots],
+            discounts=self.discounts[slots],
+            next_obs=self.frames[next_stacks],
+            weights=(priorities.min() / priorities).pow(beta).float(),
+            slots=slots,
+        )
 
     def reprioritize(self, slots: Tensor, td_errors: Tensor) -> None:
         """priority = (|TD error| + eps)^alpha. A NaN is left for the loss to report."""
         errors = td_errors.nan_to_num().abs().to(self.device).double()
         priorities = (errors + self.args.prioritized_replay_eps) ** self.args.prioritized_replay_alpha
         self.priorities.set(slots, priorities)
-        self.top_priority.clamp_(min=priorities.max())
+        self.max_priority.clamp_(min=priorities.max())
 
     def state_dict(self) -> dict[str, Any]:
         """All but the frames, which a checkpoint saves piece by piece."""
         tables = [table[: self.count].to("cpu", copy=True) for table in self.tables]
-        host = {name: getattr(self, name) for name in ("count", "steps", "pinned", "stacks", "windows")}
-        return {"tables": tables, "top_priority": self.top_priority, "host": host}
+        host = {"count": self.count, "steps": self.steps, "stacks": self.stacks, "windows": self.n_step_buffers}
+        return {"tables": tables, "top_priority": self.max_priority, "host": host}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for table, saved in zip(self.tables, state["tables"], strict=True):
             table[: len(saved)] = saved
         self.priorities.sums.copy_(self.priorities.rows.sum(dim=1))
-        self.top_priority.copy_(state["top_priority"])
-        vars(self).update(state["host"])
+        self.max_priority.copy_(state["top_priority"])
+        host = state["host"]
+        self.count, self.steps, self.stacks, self.n_step_buffers = (
+            host["count"],
+            host["steps"],
+            host["stacks"],
+            host["windows"],
+        )
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        """For offline RL: the frames, and the transitions, whose obs and next_obs are rows of frame indices."""
-        slots = self.priorities.slots.nonzero().squeeze(1)
-        links, payoffs = self.links[slots].cpu().numpy(), self.payoffs[slots].cpu().numpy()
-        images, vectors = (ring[: self.count].cpu().numpy() for ring in self.frames)
-        return {
-            "images": images,
-            "vectors": vectors,
-            "obs": links[:, : self.stack],
-            "next_obs": links[:, self.stack : -1],
-            "actions": links[:, -1],
-            "returns": payoffs[:, 0],
-            "discounts": payoffs[:, 1],
-        }
+
+class ForgetfulReplay(Replay):
+    """Prioritized forgetting: when its turn comes, a rewarded transition may stay for another lap of the ring."""
+
+    def __init__(self, args: Args, task: Task, learner: torch.device) -> None:
+        super().__init__(args, task, learner)
+        self.pinned: set[int] = set()  # slots that a transition which stays has its frames in
+
+    def next_ids(self, count: int) -> list[int]:
+        frame_ids: list[int] = []
+        while len(frame_ids) < count:
+            slot = self.count % self.size
+            n_step_return = self.returns[slot] if self.priorities.slots[slot] else 0
+            chance = self.args.keep_positive if n_step_return > 0 else self.args.keep_negative
+            if n_step_return and torch.rand(()) < chance:
+                self.pinned.update(self.frame_slots[slot].tolist())
+            else:
+                self.priorities.set(self.slots_of([slot]), torch.zeros_like(self.max_priority))
+            if slot not in self.pinned:
+                frame_ids.append(self.count)
+            self.pinned.discard(slot)
+            self.count += 1
+        return frame_ids
+
+    def store(self, transitions: list[Transition]) -> None:
+        """When nearly every slot is pinned, the ring can come round before a transition is complete."""
+        super().store([t for t in transitions if t.frame_ids[0] >= self.count - self.size])
+
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        state["host"]["pinned"] = self.pinned
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.pinned = state["host"]["pinned"]
+
+
+def export(replay: Replay) -> dict[str, np.ndarray]:
+    """For offline RL: the frames, and the transitions, whose obs and next_obs are rows of frame indices."""
+    slots, frames = replay.priorities.slots.nonzero().squeeze(1), replay.frames[: replay.count]
+    obs, next_obs = replay.frame_slots[slots].chunk(2, dim=1)
+    columns = {"images": frames.image, "vectors": frames.vector, "obs": obs, "next_obs": next_obs}
+    columns |= {name: getattr(replay, name)[slots] for name in ("actions", "returns", "discounts")}
+    return {name: column.cpu().numpy() for name, column in columns.items()}
 
 
 def linear_schedule(start: float, end: float, elapsed: float, duration: float) -> float:
@@ -500,20 +572,34 @@ def update(
     optimizer.param_groups[0]["lr"] = lr
     optimizer.zero_grad()
     loss.backward()
-    grad_norm = clip_gradients(network.parameters(), args.max_grad_norm)
+    grad_norm = device.clip_gradients(network.parameters(), args.max_grad_norm)
     optimizer.step()
     q = q.detach()
     return targets - q, {"losses/td_loss": loss.detach(), "losses/q_values": q.mean(), "losses/grad_norm": grad_norm}
 
 
-def train(args: Args) -> None:
-    with Run(args, outputs=["replay.npz"] if args.export_replay else []) as run:
+@torch.no_grad()
+def update_target(target: nn.Module, network: nn.Module, tau: float) -> None:
+    """Move the target's weights by tau towards the network's. Buffers, such as BatchNorm's statistics, are copied."""
+    for old, new in zip(target.parameters(), network.parameters(), strict=True):
+        old.lerp_(new, tau)
+    for old_buffer, new_buffer in zip(target.buffers(), network.buffers(), strict=True):
+        old_buffer.copy_(new_buffer)
+
+
+def train(args: Args) -> dict[str, Any]:
+    """Train, or resume the run in args.run_dir. Returns what result.json holds."""
+    with Run(args, make_env, reopen=args.export_replay) as run:
+        args = run.args  # with every value in force
         network = run.prepare(QNetwork(args, run.task))
-        target = copy.deepcopy(network).requires_grad_(False)
+        if run.nothing_to_train:  # a finished run, --eval-only or --dry-run
+            return run.finish()
+        target = copy.deepcopy(network).requires_grad_(False).eval()
         optimizer = torch.optim.Adam(network.parameters(), args.learning_rate, eps=args.adam_eps, fused=True)
-        replay = Replay(args, run.task, run.device)
+        replay = (ForgetfulReplay if args.keep_positive or args.keep_negative else Replay)(args, run.task, run.device)
         # All that a checkpoint holds. A resumed run gets it back here.
-        run.start(network, replay if args.checkpoint_replay else None, target=target, optimizer=optimizer)
+        saved_replay = replay if args.checkpoint_replay or run.finished else None
+        run.start(network, target=target, optimizer=optimizer, replay=saved_replay)
         # These three are the functions themselves or, with --cudagraphs, recordings of them.
         learn = run.graphed(partial(update, args, network, target, optimizer), optimizer)
         sample = run.graphed(replay.sample, on=replay.device)
@@ -522,36 +608,43 @@ def train(args: Args) -> None:
         total = args.total_timesteps
         warm_up = max(args.learning_starts, args.n_step * args.num_envs)  # the first returns take n steps to complete
         if run.last_step <= warm_up:
-            run.logger.say(f"The run ends within the {warm_up:,} steps of --learning-starts, so it learns nothing")
+            print(f"The run ends within the {warm_up:,} steps of --learning-starts, so it learns nothing")
 
         envs = run.make_envs()
-        now = envs.reset()  # the observations, and the reward and endings of the step that led to them
-        replay.start(now)
-        while run.running():
+        timestep = envs.reset()
+        replay.start(timestep)
+        while run.running():  # which logs, evaluates and checkpoints when they are due
             epsilon = linear_schedule(args.start_e, args.end_e, run.step - warm_up, args.exploration_fraction * total)
             beta = linear_schedule(args.prioritized_replay_beta, 1.0, run.step, total)
             lr = learning_rate(args, run.step)
             run.metrics.update({"charts/epsilon": epsilon, "charts/beta": beta, "charts/learning_rate": lr})
 
-            actions = network.act(now.obs, epsilon, args.temperature)
+            actions = network.act(timestep.obs, epsilon, args.temperature)
             envs.send(actions)  # beside a GPU, the emulators run while it learns
             for step in range(run.step + 1, run.step + args.num_envs + 1):
                 if step % args.train_frequency == 0 and replay.steps + args.num_envs > warm_up:
                     batch = sample(beta)
-                    td_errors, metrics = learn(upload(batch, run.device), lr)
+                    td_errors, metrics = learn(device.upload(batch, run.device), lr)
                     reprioritize(batch.slots, td_errors)
                     run.metrics.update(metrics)
                 if step % args.target_network_frequency == 0:
-                    for old, new in zip(target.parameters(), network.parameters(), strict=True):
-                        old.lerp_(new.detach(), args.tau)
-            now = envs.receive()
-            replay.add(actions, now)
-            run.record(args.num_envs, now.games)
+                    update_target(target, network, args.tau)
+            timestep = envs.receive()  # raw rewards, and Gymnasium's info
+            rewards, terminated = learning_signal(args, timestep)
+            replay.add(actions, rewards, terminated, timestep)
+            run.advance(args.num_envs, timestep.episodes)
 
         if args.export_replay:
-            write_arrays(run.path / "replay.npz", replay.arrays())
-        run.finish()
+            if not replay.steps:
+                raise UsageError("--export-replay has nothing to write: the run was saved with --no-checkpoint-replay")
+            run.write_arrays("replay.npz", export(replay))
+        return run.finish()
+
+
+def load(run_dir: str | Path) -> QNetwork:
+    """The trained network of a run. It maps a batch of observations to Q-values."""
+    return common.load_network(run_dir, Args, make_env, QNetwork)
 
 
 if __name__ == "__main__":
-    launch(train, Args, PRESETS, QNetwork)
+    common.launch(train, Args)

@@ -1,6 +1,6 @@
-"""What no paper describes: environments, flags, logging, checkpoints, evaluation and processes.
+"""What a script calls: environments (envs/vector.py) and a run's bookkeeping (run/run.py). It knows no algorithm.
 
-Scripts import this package before torch and NumPy, which read these settings once, as they load.
+Scripts import this package before torch and NumPy, which read these two settings once, as they load.
 """
 
 import os
@@ -9,3 +9,31 @@ import os
 os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 # NumPy does no heavy work here, and would start a thread for each core of the host, whatever the job's quota.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+from common import device
+from common.envs.obs import Obs
+from common.envs.registry import is_atari_screen, make
+from common.envs.task import Task
+from common.envs.vector import TimeStep
+from common.errors import UsageError
+from common.flags import FREE, Flags
+from common.run.launch import launch, load_network
+from common.run.run import Run
+from common.workers import Worker, Workers
+
+__all__ = [
+    "FREE",
+    "Flags",
+    "Obs",
+    "Run",
+    "Task",
+    "TimeStep",
+    "UsageError",
+    "Worker",
+    "Workers",
+    "device",
+    "is_atari_screen",
+    "launch",
+    "load_network",
+    "make",
+]

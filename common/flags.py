@@ -1,132 +1,127 @@
-"""The flags that every script has, their ranges, and the command line."""
+"""The flags that every script has, their ranges, and presets."""
 
 import ast
 import contextlib
-import difflib
-import io
+import copy
+import functools
 import json
 import math
-import re
-from dataclasses import asdict, dataclass
-from decimal import Decimal, InvalidOperation
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_type_hints
+import sys
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from types import ModuleType
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args, get_type_hints
 
-import tyro
+import pydantic
+import pydantic_core
+from annotated_types import Ge, Gt, Le, Lt
 
-from common.errors import Refused
+from common.errors import UsageError
 
+Count = Annotated[int, Ge(0), Lt(2**63)]
+Size = Annotated[int, Ge(1), Lt(2**63)]
+Fraction = Annotated[float, Ge(0), Le(1)]
+BelowOne = Annotated[float, Ge(0), Le(0.9999)]
+Weight = Annotated[float, Ge(0), Lt(math.inf)]
+Positive = Annotated[float, Gt(0), Lt(math.inf)]
+Finite = Annotated[float, Gt(-math.inf), Lt(math.inf)]
 
-@dataclass(frozen=True)
-class Range:
-    """The values that a flag takes: `words` says them, for the message that refuses the others."""
-
-    low: float
-    high: float
-    words: str
+FREE = "may change when a run is resumed"
 
 
 @dataclass(frozen=True)
 class Needs:
-    """The flag without which this one has no effect."""
+    """Marks a flag that has no effect without this other one."""
 
     other: str
 
 
-TINY, HUGE = 1e-30, 1e30
-Count = Annotated[int, Range(0, 2**62, "0 or more")]
-Size = Annotated[int, Range(1, 2**62, "1 or more")]
-Few = Annotated[int, Range(1, 4096, "from 1 to 4096")]
-Fraction = Annotated[float, Range(0, 1, "from 0 to 1")]
-Share = Annotated[float, Range(TINY, 1, "above 0 and at most 1")]
-BelowOne = Annotated[float, Range(0, 0.9999, "from 0 to 0.9999")]
-Number = Annotated[float, Range(-HUGE, HUGE, "a finite number")]
-Weight = Annotated[float, Range(0, HUGE, "a finite number, 0 or more")]
-Positive = Annotated[float, Range(TINY, HUGE, "a finite number above 0")]
-Limit = Annotated[float, Range(TINY, math.inf, "above 0, or inf for no limit")]
-Switch = tyro.conf.DisallowNone[bool | None]  # left to the task unless it is given
+class AppliesPreset(type):
+    """`Args(preset="fast", gamma=0.9)` is the class's defaults, under the script's PRESETS["fast"], under gamma."""
 
-FREE = "may change when a run is resumed"
-Presets = dict[str, dict[str, Any]]
+    def __call__(cls: Any, **given: Any) -> Any:
+        filled_in = given.pop("filled_in", {})  # dataclasses.replace passes every field, given or not
+        given = {name: value for name, value in given.items() if name not in filled_in or filled_in[name] != value}
+        args = super().__call__(**presets(cls).get(given.get("preset", cls.preset), {}) | given)
+        args.filled_in = {name: copy.deepcopy(getattr(args, name)) for name in hints(cls) if name not in given}
+        return args
 
 
 @dataclass
-class Flags:
+class Flags(metaclass=AppliesPreset):
+    # Experiment
     env_id: str = "BreakoutNoFrameskip-v4"
     """an Atari or Gymnasium id, or module:Name-v0 for your own environment"""
-    preset: Literal["paper", "fast"] = "paper"
-    """the published settings, or ones tuned for score per minute; a flag that is given beats the preset"""
-    seed: Annotated[int, Range(0, 2**32 - 1, "from 0 to 4294967295")] = 1
-    """seeds the weights, the exploration and every environment"""
+    preset: str = "paper"
+    """a set of values from the script's PRESETS; a flag that is given beats the preset"""
+    seed: Annotated[Count, Le(2**32 - 1)] = 1
+    """seeds the initialisation, the exploration and every environment"""
     total_timesteps: Size = 10_000_000
     """agent steps, summed over environments; the length of every schedule"""
-    num_envs: Few = 1
-    """environments in all"""
-
-    exp_name: Annotated[str | None, FREE] = None
-    """a label for the folder and for wandb; if None, the script's name"""
-    run_dir: Annotated[str | None, FREE] = None
-    """the run's folder; the same command with the same folder resumes; if None, a new one under runs/"""
-    dry_run: Annotated[bool, FREE] = False
-    """check the flags and the task, print the values in force as JSON, and train nothing"""
-    cuda: Annotated[Switch, FREE] = None
-    """insist on CUDA, or on the CPU; if None, CUDA if there is one"""
-    device: Annotated[str | None, FREE] = None
-    """any torch device, such as cuda:1 or mps"""
-    cudagraphs: Annotated[bool, FREE] = False
-    """capture the update as a CUDA graph; this has not yet been run on a GPU"""
-    precision: Literal["float32", "bfloat16", "auto"] = "float32"
-    """of the trunk's arithmetic, not of weights, heads or losses; auto is bfloat16 for images if the hardware has it"""
-    checkpoint_frequency: Annotated[Count, FREE] = 100_000
-    """steps between checkpoints; 0 saves only when the run ends or is stopped"""
-    keep_checkpoints: Annotated[Size, FREE] = 5
-    """how many of the newest checkpoints stay"""
-    load_model: str | None = None
-    """start from the weights in this model.pt or run folder"""
     stop_at: Annotated[Size | None, FREE] = None
     """end at this step, on the full schedule; the run can go on later"""
-    target_return: Number | None = None
-    """end when the mean of the last 20 training games reaches this"""
+    target_return: Finite | None = None
+    """end when the mean return of the last 20 training episodes reaches this"""
+    load_model: str | None = None
+    """start from the weights in this model.pt or run folder"""
+    dry_run: Annotated[bool, FREE] = False
+    """check the flags and the task, print the values in force as JSON, and train nothing"""
 
+    # Environment
+    num_envs: Annotated[Size, Le(4096)] = 1
+    """environments in all"""
     env_kwargs: str = "{}"
     """the environment's keyword arguments, as a JSON object or a file that holds one"""
     action_table: str | None = None
     """the continuous actions to choose from, as a JSON list of rows or a file that holds one"""
-    frame_skip: Few | None = None
-    """frames that each action lasts; if None, 4 on Atari, else 1"""
-    frame_stack: Annotated[int, Range(1, 64, "from 1 to 64")] | None = None
+    frame_skip: Annotated[Size, Le(4096)] | None = None
+    """frames that each action is repeated for; if None, 4 on Atari, else 1"""
+    frame_stack: Annotated[Size, Le(64)] | None = None
     """observations that the agent sees at once; if None, 4 on Atari, else 1"""
-    frame_size: Annotated[int, Range(1, 1024, "from 1 to 1024")] | None = None
+    frame_size: Annotated[Size, Le(1024)] | None = None
     """resize images to this many pixels square; if None, 84 on Atari, else as they come"""
-    grayscale: Switch = None
-    """turn colour images grey; if None, on for Atari alone"""
-    center_frames: bool = False
-    """subtract the mean image of random play from the network's input, and scale it up fourfold"""
-    clip_rewards: Switch = None
+    grayscale: bool | None = None
+    """convert colour images to greyscale; if None, on for Atari alone"""
+    clip_rewards: bool | None = None
     """learn from rewards clipped to [-1, 1]; if None, on for Atari alone"""
-    reward_scale: Number = 1.0
-    """multiplies rewards after clipping, for learning only; a negative one minimises a cost"""
-    terminal_on_life_loss: Switch = None
-    """a lost life cuts the bootstrap, and the game goes on; if None, on for Atari alone"""
+    reward_scale: Finite = 1.0
+    """multiplies rewards after clipping, for learning only; a negative scale minimises a cost"""
+    terminal_on_life_loss: bool | None = None
+    """learn as if a lost life were a termination, while the episode goes on; if None, on for Atari alone"""
     max_episode_steps: Size | None = None
-    """truncate games at this many agent steps; if None, 108,000 frames on Atari, else the task's own limit"""
+    """truncate episodes at this many agent steps; if None, 108,000 frames on Atari, else the task's own limit"""
     negative_reward_limit: Size | None = None
-    """end a training episode after this many negative rewards in a row"""
+    """terminate a training episode after this many negative rewards in a row"""
     negative_reward_penalty: Annotated[Weight, Needs("negative_reward_limit")] = 0.0
-    """taken from the learning reward when an episode is ended that way"""
+    """subtracted from the learning reward when --negative-reward-limit terminates an episode"""
+    process_per_env: Annotated[bool | None, FREE] = None
+    """run each environment in a process of its own, or all in this one; if None, as the task needs"""
 
+    # Evaluation
     eval_episodes: Annotated[Count, FREE] = 30
-    """games in each evaluation; 0 skips it"""
+    """episodes in each evaluation; 0 skips it"""
     eval_frequency: Annotated[Count, FREE] = 0
     """steps between evaluations during training; 0 evaluates only at the end"""
     eval_only: Annotated[bool, FREE] = False
     """evaluate the agent in --run-dir, and train nothing"""
     capture_video: Annotated[bool, FREE] = False
-    """film the evaluation games of one environment, into videos/"""
+    """record the evaluation episodes of one environment, into videos/"""
     render: Annotated[bool, FREE] = False
-    """show those games in a window"""
+    """show the evaluation episodes of one environment in a window"""
 
+    # Run folder and logging
+    exp_name: Annotated[str | None, FREE] = None
+    """a label for the folder, the report and wandb; if None, the script's name"""
+    run_dir: Annotated[str | None, FREE] = None
+    """the run's folder, which is resumed if it holds a run; if None, a new one under runs/"""
+    checkpoint_frequency: Annotated[Count, FREE] = 100_000
+    """steps between checkpoints; 0 saves only when the run ends or is stopped"""
+    keep_checkpoints: Annotated[Size, FREE] = 5
+    """how many of the newest checkpoints are kept"""
     log_frequency: Annotated[Size, FREE] = 1_000
     """steps between lines of losses in metrics.jsonl"""
+    info_keywords: Annotated[tuple[str, ...], FREE] = ()
+    """log these entries of an episode's last info as charts/NAME, and their means in evaluation as eval/NAME"""
     track: Annotated[bool, FREE] = False
     """log to Weights & Biases (always on under a sweep agent)"""
     wandb_project_name: Annotated[str, FREE] = "atari-baselines"
@@ -134,62 +129,140 @@ class Flags:
     wandb_entity: Annotated[str | None, FREE] = None
     """the wandb user or team"""
     tensorboard: Annotated[bool, FREE] = False
-    """write the same metrics for TensorBoard"""
+    """write the metrics for TensorBoard too"""
+
+    # Device
+    cuda: Annotated[bool | None, FREE] = None
+    """insist on CUDA, or on the CPU; if None, CUDA if there is one"""
+    device: Annotated[str | None, FREE] = None
+    """any torch device, such as cuda:1 or mps"""
+    cudagraphs: Annotated[bool, FREE] = False
+    """capture the update as a CUDA graph; this has not yet been run on a GPU"""
+    precision: Literal["float32", "bfloat16", "auto"] = "float32"
+    """of the trunk's arithmetic, not of weights, heads or losses; auto is bfloat16 for images if the hardware has it"""
+
+    filled_in: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)  # by a default or the preset
+    script_text: ClassVar[bytes]
+
+    def __init_subclass__(cls) -> None:
+        """Note the script as Python is reading it: by the time that `train` is called, it may have been edited."""
+        if hasattr(module := sys.modules[cls.__module__], "__file__") and Flags in cls.__bases__:
+            cls.script_text = Path(module.__file__ or "").read_bytes()
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The flags that the user set, on the command line, as keywords or by assignment."""
+        values = {name: getattr(self, name) for name in hints(type(self))}
+        return {name: value for name, value in values.items() if self.filled_in.get(name, ...) != value}
+
+    def defaults_for(self, task: Any) -> dict[str, Any]:
+        """Values that suit this task better than the preset's. A flag that is given beats them."""
+        return {}
+
+    def changed(self, **values: Any) -> Self:
+        """A copy with these values, and no others changed."""
+        twin = copy.copy(self)
+        vars(twin).update(values)
+        return twin
 
 
 AnyFlags = TypeVar("AnyFlags", bound=Flags)
+
+
+def script_module(cls: type[Flags]) -> ModuleType:
+    """The module in which the script's Args is defined, even if `cls` is a notebook's subclass of that."""
+    return sys.modules[next((base for base in cls.__mro__ if Flags in base.__bases__), cls).__module__]
+
+
+def presets(cls: type[Flags]) -> dict[str, dict[str, Any]]:
+    return getattr(script_module(cls), "PRESETS", {})
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def traits(cls: type[Flags]) -> dict[str, list[Any]]:
-    """Everything that each field's annotation is made of: its types, its Range, Needs, FREE."""
-
-    def parts(hint: Any) -> list[Any]:
-        return [hint, *(part for inner in get_args(hint) for part in parts(inner))]
-
-    return {name: parts(hint) for name, hint in get_type_hints(cls, include_extras=True).items()}
+@functools.cache
+def hints(cls: type[Flags]) -> dict[str, Any]:
+    """The annotation of each flag."""
+    found = get_type_hints(cls, include_extras=True)
+    return {each.name: found[each.name] for each in fields(cls) if each.name != "filled_in"}
 
 
-def check(args: Flags) -> None:
-    """Refuse a value outside its range, or at odds with another flag's."""
-    for name, parts in traits(type(args)).items():
-        value = getattr(args, name)
-        for allowed in parts:
-            if isinstance(allowed, Range) and value is not None and not allowed.low <= value <= allowed.high:
-                raise Refused(f"{flag(name)} must be {allowed.words}, not {value}")
-    for name in ("eval_frequency", "eval_only", "capture_video", "render"):
-        if getattr(args, name) and not args.eval_episodes:
-            raise Refused(f"{flag(name)} needs evaluation games; raise --eval-episodes above 0")
-    if args.stop_at and args.stop_at > args.total_timesteps:
-        raise Refused(f"--stop-at {args.stop_at} is past --total-timesteps {args.total_timesteps}; lower it")
-    if args.reward_scale == 0:
-        raise Refused("--reward-scale 0 leaves nothing to learn from; 1 keeps rewards as they are")
+def markers(hint: Any) -> list[Any]:
+    """Everything that an annotation is made of: its types, its bounds, Needs, FREE."""
+    return [hint, *(part for inner in get_args(hint) for part in markers(inner))]
 
 
-def refuse_idle(args: Flags, preset: Flags) -> None:
-    """Refuse a change from the preset to a flag that `Needs` another, which is off."""
-    for name, parts in traits(type(args)).items():
-        changed = getattr(args, name) != getattr(preset, name)
-        for needs in parts:
-            if changed and isinstance(needs, Needs) and not getattr(args, needs.other):
-                raise Refused(f"{flag(name)} has no effect without {flag(needs.other)}")
+def free_flags(cls: type[Flags]) -> list[str]:
+    return [name for name, hint in hints(cls).items() if FREE in markers(hint)]
+
+
+@functools.cache
+def adapter(cls: type[Flags], name: str) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(hints(cls)[name])
+
+
+def range_in_words(hint: Any) -> str:
+    bounds = {
+        name: getattr(part, name) for part in markers(hint) for name in ("ge", "gt", "le", "lt") if hasattr(part, name)
+    }
+    least = f"above {bounds['gt']}" if "gt" in bounds else f"{bounds['ge']} or more" if "ge" in bounds else "a number"
+    if "le" in bounds:
+        return f"from {bounds['ge']} to {bounds['le']}" if "or more" in least else f"{least} and at most {bounds['le']}"
+    if "lt" in bounds:
+        return f"{least} and finite" if bounds["lt"] == math.inf else f"{least} and below {bounds['lt']}"
+    return f"{least}, or inf for no limit" if float in markers(hint) else least
+
+
+def convert(cls: type[Flags], values: dict[str, Any]) -> dict[str, Any]:
+    """These values, from Python or from JSON, as their flags' types. One of another type or out of range is refused."""
+    converted = {}
+    for name, value in values.items():
+        if str in markers(hints(cls)[name]) and isinstance(value, Path):
+            value = str(value)
+        elif name in ("env_kwargs", "action_table") and isinstance(value, dict | list):
+            value = json.dumps(value)
+        try:
+            converted[name] = adapter(cls, name).validate_python(value)
+        except pydantic.ValidationError as error:
+            fault = error.errors()[0]
+            if fault["type"].startswith(("greater_than", "less_than")):
+                raise UsageError(f"{flag(name)} must be {range_in_words(hints(cls)[name])}, not {value}") from None
+            raise UsageError(f"{flag(name)} cannot be {value!r}: {fault['msg']}") from None
+    return converted
 
 
 def to_json(args: Flags) -> dict[str, Any]:
     """The flags by field name. JSON has no infinity, so that is the text "inf"."""
-    return {name: "inf" if value == math.inf else value for name, value in asdict(args).items()}
+    plain = {name: pydantic_core.to_jsonable_python(getattr(args, name)) for name in hints(type(args))}
+    return json.loads(json.dumps(plain), parse_constant=lambda word: str(float(word)))
 
 
 def from_json(cls: type[Flags], config: dict[str, Any]) -> dict[str, Any]:
-    """The fields of `cls` that `config` holds, as they were before `to_json`. A switch added since then was off."""
-    config = {name: False for name, default in asdict(cls()).items() if isinstance(default, bool)} | config
-    known = {name: parts for name, parts in traits(cls).items() if name in config}
-    return {
-        name: math.inf if float in parts and config[name] == "inf" else config[name] for name, parts in known.items()
-    }
+    """The flags that a config.json holds. A switch that was added since, and cannot change on a resume, was off."""
+    off = {name: False for name, hint in hints(cls).items() if hint is bool}
+    return off | convert(cls, {name: config[name] for name in hints(cls) if name in config})
+
+
+def check(args: Flags) -> None:
+    """Refuse flags that are at odds with each other."""
+    for name in ("eval_frequency", "eval_only", "capture_video", "render"):
+        if getattr(args, name) and not args.eval_episodes:
+            raise UsageError(f"{flag(name)} needs evaluation episodes; raise --eval-episodes above 0")
+    if args.stop_at and args.stop_at > args.total_timesteps:
+        raise UsageError(f"--stop-at {args.stop_at} is past --total-timesteps {args.total_timesteps}; lower it")
+    if args.reward_scale == 0:
+        raise UsageError("--reward-scale 0 leaves nothing to learn from; 1 keeps rewards as they are")
+
+
+def refuse_idle(args: Flags) -> None:
+    """Refuse a change from the preset to a flag that `Needs` another, which is off."""
+    preset = type(args)(preset=args.preset)
+    for name, hint in hints(type(args)).items():
+        for needs in markers(hint) if getattr(args, name) != getattr(preset, name) else []:
+            if isinstance(needs, Needs) and not getattr(args, needs.other):
+                raise UsageError(f"{flag(name)} has no effect without {flag(needs.other)}")
 
 
 def read_literal(name: str, text: str) -> Any:
@@ -197,64 +270,12 @@ def read_literal(name: str, text: str) -> Any:
     source: str | bytes = text
     if not text.lstrip().startswith(("{", "[")):
         try:
-            with open(text, "rb") as file:
-                source = file.read()
+            source = Path(text).read_bytes()
         except OSError as error:
-            raise Refused(f"{flag(name)} takes JSON or a file of JSON; {text!r}: {error.strerror}") from None
+            raise UsageError(f"{flag(name)} takes JSON or a file of JSON; {text!r}: {error.strerror}") from None
     try:
         return json.loads(source)
     except ValueError as error:
         with contextlib.suppress(ValueError, SyntaxError):
             return ast.literal_eval(text.strip())
-        raise Refused(f"{flag(name)} {text} is not valid JSON: {error}") from None
-
-
-def whole_number(name: str, text: str) -> str:
-    """1e6 and 1000000.0 as 1000000."""
-    with contextlib.suppress(InvalidOperation):
-        if abs(number := Decimal(text)) < 2**63 and number == int(number):
-            return str(int(number))
-    raise Refused(f"{flag(name)} must be a whole number below 2^63, not {text!r}")
-
-
-def tidy(cls: type[Flags], argv: list[str]) -> list[str]:
-    """Rewrite what people and sweep agents type (--dueling=False, --buffer_size 1e6) in the form that tyro takes."""
-    known, words, tidied = traits(cls), list(argv), []
-    while words:
-        word = words.pop(0)
-        if word in ("-h", "--help"):
-            return [word]
-        option, equals, value = word.partition("=")
-        name = option.removeprefix("--").replace("-", "_")
-        negated = name not in known and bool in known.get(name.removeprefix("no_"), [])
-        name = name.removeprefix("no_") if negated else name
-        if name not in known or not option.startswith("--"):
-            close = difflib.get_close_matches(name, known, n=1)
-            raise Refused(f"{option} is not a flag; " + (f"did you mean {flag(close[0])}?" if close else "see --help"))
-        if not equals and words and not words[0].startswith(("--", "-h")):
-            equals, value = "=", words.pop(0)
-
-        if bool in known[name]:
-            if equals and value.lower() not in ("true", "false", "1", "0"):
-                raise Refused(f"{option} takes True, False or nothing, not {value!r}")
-            on = value.lower() not in ("false", "0")
-            tidied.append(flag(name if on != negated else f"no_{name}"))
-        elif not value:
-            raise Refused(f"{option} needs a value")
-        else:
-            whole = int in known[name] and value != "None"
-            tidied.append(f"{flag(name)}={whole_number(name, value) if whole else value}")
-    return tidied
-
-
-def parse(cls: type[AnyFlags], argv: list[str], defaults: dict[str, Any]) -> AnyFlags:
-    """The flags in `argv`, over `defaults`, over the dataclass's own defaults."""
-    complaint = io.StringIO()
-    try:
-        with contextlib.redirect_stderr(complaint):
-            return tyro.cli(cls, args=tidy(cls, argv), default=cls(**defaults))
-    except SystemExit as stop:
-        if not stop.code:  # --help
-            raise
-        unboxed = re.sub(r"\x1b\[[0-9;]*m|[╭╮╰╯│─]", " ", complaint.getvalue())
-        raise Refused(" ".join(unboxed.split())) from None
+        raise UsageError(f"{flag(name)} {text} is not valid JSON: {error}") from None

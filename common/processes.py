@@ -1,45 +1,138 @@
-"""Stop signals, and child processes that neither outlive their parent nor fail in silence."""
+"""Stop signals, lost output, and child processes that neither outlive their parent nor fail in silence."""
 
 import contextlib
 import multiprocessing
 import os
+import pickle
 import selectors
 import signal
+import socket
+import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
-from types import FrameType
-from typing import Any
+from types import FrameType, ModuleType
+from typing import Any, TextIO
 
 import psutil
 
-from common.errors import Failed
+from common.errors import RunError
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 GRACE_SECONDS = 3  # for a child to close its environments
+PATIENCE_SECONDS = 8  # after a stop signal, for the environments to answer
+
+
+class Stalled(BaseException):
+    """Raised in an environment that keeps a stopped run waiting."""
+
+
+class Waiting:
+    """The context in which a run waits for its environments. Its learner is whole meanwhile, and can be saved."""
+
+    def __init__(self) -> None:
+        self.learner = threading.Lock()
+        self.learner.acquire()
+
+    def __enter__(self) -> None:
+        self.learner.release()
+
+    def __exit__(self, *_: object) -> None:
+        self.learner.acquire()
 
 
 class StopRequest:
-    """Notes a stop signal, so that the run can stop between two steps. A second Ctrl-C quits at once."""
+    """Notes a stop signal, so that the run can stop between two steps. Outside the main thread it hears none.
 
-    def __init__(self) -> None:
-        self.signal = 0
+    An environment that hangs after one is interrupted. If it hangs where Python cannot interrupt it, another thread
+    calls `abandon` and ends the process.
+    """
+
+    second_ctrl_c: Callable[..., Any] = staticmethod(signal.default_int_handler)
+
+    def __init__(self, abandon: Callable[[], None] | None = None) -> None:
+        self.signal, self.overdue, self.abandon = 0, False, abandon
+        self.waiting = Waiting()
+        self.stack = contextlib.ExitStack()
 
     def __enter__(self) -> "StopRequest":
-        self.handlers = {number: signal.signal(number, self.note) for number in STOP_SIGNALS}
+        if threading.current_thread() is not threading.main_thread():
+            return self
+        for number in STOP_SIGNALS:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as it is under nohup
+                self.stack.callback(signal.signal, number, signal.signal(number, self.note))
+        if self.abandon:
+            ear, mouth = socket.socketpair()
+            mouth.setblocking(False)
+            over = threading.Event()
+            watchdog = threading.Thread(target=self.watch, args=(ear, over), daemon=True)
+            watchdog.start()
+            for callback in (ear.close, watchdog.join, mouth.close, over.set):
+                self.stack.callback(callback)
+            self.stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(mouth.fileno(), warn_on_full_buffer=False))
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self.handlers.items():
-            signal.signal(number, handler)
+        self.stack.close()
 
     def note(self, number: int, _: FrameType | None) -> None:
         self.signal = self.signal or number
         if number == signal.SIGINT:
-            signal.signal(number, lambda *_: os._exit(128 + number))
+            signal.signal(number, self.second_ctrl_c)
+        if self.overdue and not self.waiting.learner.locked():
+            raise Stalled
+
+    def watch(self, ear: socket.socket, over: threading.Event) -> None:
+        """`ear` gets each signal's number even while the main thread is in C, where no handler of Python's runs."""
+        while (heard := ear.recv(1)) and heard[0] not in STOP_SIGNALS:
+            pass
+        attempts = 0
+        while heard and not over.wait(1 if attempts else PATIENCE_SECONDS):
+            self.signal, self.overdue, attempts = self.signal or heard[0], True, attempts + 1
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+            if attempts > 3 and self.abandon and self.waiting.learner.acquire(blocking=False):
+                try:
+                    self.abandon()
+                finally:
+                    os._exit(128 + self.signal)
+
+
+class ForgivingStream:
+    """A standard stream that goes to /dev/null from the moment that its pipe or terminal closes."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> int:
+        self.attempt(self.stream.write, text.encode(errors="backslashreplace").decode())  # a path may not be UTF-8
+        return len(text)
+
+    def flush(self) -> None:
+        self.attempt(self.stream.flush)
+
+    def attempt(self, method: Callable[..., Any], *arguments: str) -> None:
+        try:
+            method(*arguments)
+        except OSError:
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self.stream.fileno())
+
+
+@contextlib.contextmanager
+def tolerate_lost_output() -> Iterator[None]:
+    output: Any = ForgivingStream(sys.stdout)
+    errors: Any = ForgivingStream(sys.stderr)
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors):
+        try:
+            yield
+        finally:
+            output.flush()
 
 
 @contextlib.contextmanager
@@ -61,7 +154,15 @@ class Child:
         self.process = context.Process(target=child_main, args=(function, far_end, *arguments), name=name)
         resource_tracker.ensure_running()  # now, because starting it unblocks signals
         with deaf_children():
-            self.process.start()
+            # A spawned process runs the main module again, and a user's own may call `train` with no guard around it.
+            main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+            try:
+                with contextlib.suppress(pickle.PicklingError):  # something of the main module's is needed there
+                    self.process.start()
+            finally:
+                sys.modules["__main__"] = main
+            if self.process.pid is None:
+                self.process.start()
         far_end.close()
 
     def send(self, message: Any) -> None:
@@ -81,9 +182,9 @@ class Child:
             self.process.join(GRACE_SECONDS)
             code = self.process.exitcode or 0
             cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-            raise Failed(f"{self.process.name} {cause}") from None
-        if isinstance(message, Failed):
-            raise Failed(f"{self.process.name} failed: {message}")
+            raise RunError(f"{self.process.name} {cause}") from None
+        if isinstance(message, RunError):
+            raise RunError(f"{self.process.name} failed: {message}")
         return message
 
     def kill(self) -> None:
@@ -100,19 +201,24 @@ def end(children: Sequence[Child]) -> None:
     for child in children:
         child.pipe.close()
     deadline = time.monotonic() + GRACE_SECONDS
-    for child in children:
-        child.process.join(max(0, deadline - time.monotonic()))
-        child.process.kill()
-        child.process.join()
+    try:
+        for child in children:
+            child.process.join(max(0, deadline - time.monotonic()))
+    finally:
+        for child in children:
+            child.process.kill()
+        for child in children:
+            child.process.join()
 
 
 def child_main(function: Callable[..., None], pipe: Connection, *arguments: Any) -> None:
     threading.Thread(target=follow_parent, daemon=True).start()
     try:
-        function(pipe, *arguments)
+        with tolerate_lost_output():
+            function(pipe, *arguments)
     except Exception as error:
         with contextlib.suppress(ConnectionError):  # the parent has hung up, which is how it says to leave
-            pipe.send(error if isinstance(error, Failed) else Failed("\n" + traceback.format_exc().rstrip()))
+            pipe.send(error if isinstance(error, RunError) else RunError("\n" + traceback.format_exc().rstrip()))
 
 
 def follow_parent() -> None:

@@ -19,10 +19,10 @@ import a2c_atari
 import a3c_async
 import adqn_async
 import dqn_per_nstep
-from common import checkpoint, flags
-from common.envs import Envs, seeds
-from common.launch import launch
-from common.run import check_input
+from common import command_line
+from common.envs.vector import Envs, seeds
+from common.run.launch import launch
+from common.run.settings import settle
 
 ROOT = Path(__file__).parent.parent
 DQN, A2C, ADQN, A3C = SCRIPTS = dqn_per_nstep, a2c_atari, adqn_async, a3c_async
@@ -53,7 +53,7 @@ def main(script, words):
     """The script's last line, in this process. Returns the exit status."""
     with mock.patch.object(sys, "argv", [script.__file__, *words]):
         try:
-            launch(script.train, script.Args, script.PRESETS, network_class(script), cpu_only=script in (ADQN, A3C))
+            launch(script.train, script.Args)
         except SystemExit as stop:
             return stop.code
     return 0
@@ -62,24 +62,16 @@ def main(script, words):
 def train(script, extra=""):
     words = small(script, extra)
     assert main(script, words) == 0
-    return Path(flags.parse(script.Args, words, {}).run_dir)
+    return Path(command_line.parse(script.Args, words).run_dir)
 
 
 def task_for(script, extra=""):
-    return check_input(flags.parse(script.Args, small(script, extra), {}))
+    return settle(command_line.parse(script.Args, small(script, extra)), script.make_env, None)
 
 
 def make_envs(extra, count=1, **options):
     task = task_for(A2C, extra)
     return Envs(task, seeds(count, task.args.seed), **options)
-
-
-def trained(script, folder):
-    """The final network of a run, and its task."""
-    task = check_input(script.Args(**flags.from_json(script.Args, read(folder, "config.json"))))
-    network = network_class(script)(task.args, task)
-    checkpoint.load_weights(network, folder, "")
-    return network.requires_grad_(False), task
 
 
 def read(folder, name="result.json"):

@@ -1,19 +1,19 @@
-"""Checkpoints: atomic, checked when read, and with each frame of a replay buffer written once."""
+"""Checkpoints: atomic, checked when read, and with each frame of a ring written once."""
 
 import io
 import math
 import pickle
 import zipfile
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 import zstandard
 from torch import Tensor, nn
 
-from common import folder
-from common.errors import Refused
-from common.observations import Obs
+from common.envs.obs import Obs
+from common.errors import UsageError
+from common.run import folder
 
 PIECE_BYTES = 2**26  # frames are compressed and restored this much at a time, never as a second whole copy
 DAMAGE = (
@@ -28,16 +28,13 @@ DAMAGE = (
 )
 
 
-class Stateful(Protocol):
-    def state_dict(self) -> dict[str, Any]: ...
-    def load_state_dict(self, state: dict[str, Any], /) -> Any: ...
-
-
-class Ring(Stateful, Protocol):
+@runtime_checkable
+class Ring(Protocol):
     """Frames that are written lap after lap: frame i is row i % capacity, and `count` is the next i."""
 
     frames: Obs
     count: int
+    if_lost: str  # what the user can do when the saved frames are damaged
 
 
 def write(path: Path, content: Any) -> None:
@@ -65,7 +62,7 @@ def load_weights(network: nn.Module, path: Path, given_as: str, weights: dict[st
     try:
         network.load_state_dict(weights or read(path / "model.pt" if path.is_dir() else path))
     except (*DAMAGE, TypeError) as error:
-        raise Refused(
+        raise UsageError(
             f"{given_as} {path} holds no weights for the network that these flags describe: {brief(error)}"
         ) from None
 
@@ -85,6 +82,9 @@ class Checkpoints:
 
     def newest_first(self) -> list[Path]:
         return sorted(self.path.glob("step-*.pt"), reverse=True)
+
+    def newest_step(self) -> int:
+        return int(paths[0].stem.removeprefix("step-")) if (paths := self.newest_first()) else 0
 
     def save(self, step: int, state: dict[str, Any], ring: Ring | None) -> None:
         """The .pt file comes last, so a checkpoint that exists has all of its pieces."""
@@ -106,8 +106,8 @@ class Checkpoints:
 
     def save_frames(self, ring: Ring) -> list[tuple[int, int]]:
         """Write the frames that are new since the last checkpoint, and return the spans that hold the whole ring."""
-        capacity, oldest = len(ring.frames.image), ring.count - len(ring.frames.image)
-        most = math.ceil(PIECE_BYTES / sum(array[0].nbytes for array in ring.frames))
+        capacity, oldest = len(ring.frames), ring.count - len(ring.frames)
+        most = math.ceil(PIECE_BYTES / sum(block.nbytes for block in rows(ring, 0, 1)))
         spans = [span for span in self.pieces[max(self.pieces)] if span[1] > oldest] if self.pieces else []
         start = spans[-1][1] if spans else max(0, oldest)
         while start < ring.count:
@@ -122,20 +122,21 @@ class Checkpoints:
     def load(self, ring: Ring | None = None) -> dict[str, Any] | None:
         """The newest checkpoint that is whole, with its frames put into `ring`; None for a run that has none yet."""
         paths = self.newest_first()
+        damaged, cure = [], "use a new --run-dir"
         for path in paths:
             try:
                 state: dict[str, Any] = read(path)
                 folder.check_format(path, state)
                 spans = state["pieces"][state["global_step"]]
                 if ring:
+                    cure = ring.if_lost
                     self.load_frames(ring, spans)
             except DAMAGE as error:
                 if path == paths[-1]:
-                    raise Refused(
-                        f"no checkpoint in {self.path} is whole ({brief(error)}); use a new --run-dir"
-                    ) from None
-                print(f"{path} is damaged ({brief(error)}); falling back to the checkpoint before it")
+                    raise UsageError(f"no checkpoint in {self.path} is whole ({brief(error)}); {cure}") from None
+                damaged.append(f"{path} is damaged ({brief(error)}); falling back to the checkpoint before it\n")
             else:
+                print(*damaged, sep="", end="")
                 self.pieces = state["pieces"]
                 return state
         return None
@@ -154,4 +155,19 @@ class Checkpoints:
 
 def rows(ring: Ring, start: int, stop: int) -> list[Tensor]:
     """Views of frames start to stop, which lie within one lap."""
-    return [array[start % len(array) :][: stop - start] for array in ring.frames if array.numel()]
+    return [
+        array[start % len(array) :][: stop - start]
+        for array in (ring.frames.image, ring.frames.vector)
+        if array.numel()
+    ]
+
+
+def load_latest(network: nn.Module, run_dir: Path) -> int:
+    """Load a run's final weights or, if it is unfinished, those of its newest checkpoint. Returns their step."""
+    if result := folder.read_json(run_dir / "result.json"):
+        load_weights(network, run_dir, "--run-dir")
+        return int(result["global_step"])
+    if not (state := Checkpoints(run_dir, keep=1).load()):
+        raise UsageError(f"the run in {run_dir} has saved no weights yet")
+    load_weights(network, run_dir, "--run-dir", state["network"])
+    return int(state["global_step"])

@@ -20,12 +20,12 @@ rm -rf "$1" ${instance:+/dev/shm/ViZDoom*$instance}
 """
 
 
-def tame(env: gym.Env[Any, Any], keep_timeout: bool) -> gym.Env[Any, Any]:
+def wrap(env: gym.Env[Any, Any], keep_timeout: bool) -> gym.Env[Any, Any]:
     """ViZDoom's own timeout is also a termination, with a blank screen, so an ordinary time limit takes its place."""
     game = env.get_wrapper_attr("game")
     steps = math.ceil(game.get_episode_timeout() / env.get_wrapper_attr("frame_skip"))
     game.set_episode_timeout(0)
-    env = gym.wrappers.TransformObservation(Tidy(env), in_hundreds, env.observation_space)
+    env = gym.wrappers.TransformObservation(Sandboxed(env), in_hundreds, env.observation_space)
     return gym.wrappers.TimeLimit(env, steps) if steps and keep_timeout else env
 
 
@@ -34,7 +34,7 @@ def in_hundreds(observation: dict[str, Any]) -> dict[str, Any]:
     return {key: value / 100 if key == "gamevariables" else value for key, value in observation.items()}
 
 
-class Tidy(gym.Wrapper[Any, Any, Any, Any]):
+class Sandboxed(gym.Wrapper[Any, Any, Any, Any]):
     """Left alone, the engine writes into the current folder, and outlives a process that is killed."""
 
     janitor: subprocess.Popen[str] | None = None

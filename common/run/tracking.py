@@ -3,18 +3,26 @@
 import os
 import secrets
 import shlex
+import sys
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from common import folder, processes
-from common.errors import Failed
+from common import processes
+from common.errors import RunError
 from common.flags import Flags
+from common.run import folder
 
 LOAD_SECONDS = 120
 CONNECT_SECONDS = 15
 UPLOAD_SECONDS = 60
 UPLOAD_SECONDS_WHEN_STOPPED = 8  # Slurm kills a job 30 seconds after it asks it to stop
+History = Callable[[], Iterator[dict[str, Any]]]  # the rows of metrics.jsonl
+
+
+def exit_after_signal(number: int) -> NoReturn:
+    sys.exit(128 + number)
 
 
 def run_client(pipe: Connection, options: dict[str, Any], config: dict[str, Any], offline: bool) -> None:
@@ -29,10 +37,10 @@ def run_client(pipe: Connection, options: dict[str, Any], config: dict[str, Any]
         elif wandb.login(verify=False, prompt=False):
             run = wandb.init(**options, resume="allow")
         else:
-            raise Failed("you are not logged in")
+            raise RunError("you are not logged in")
         run.define_metric("*", step_metric="global_step")
     except wandb.Error as error:
-        raise Failed(str(error)) from None
+        raise RunError(str(error)) from None
     pipe.send("connected")
 
     while isinstance(row := pipe.recv(), dict):
@@ -47,7 +55,9 @@ def run_client(pipe: Connection, options: dict[str, Any], config: dict[str, Any]
 class Wandb:
     """One wandb run for the whole life of a run folder."""
 
-    def __init__(self, args: Flags, run_dir: Path, config: dict[str, Any], dropped_through: int) -> None:
+    def __init__(
+        self, args: Flags, run_dir: Path, config: dict[str, Any], history: History, dropped_through: int
+    ) -> None:
         # wandb cannot take rows back. After a kill it has some from beyond the checkpoint, and must not get them twice.
         path = run_dir / "wandb.json"
         if record := folder.read_json(path):
@@ -75,9 +85,9 @@ class Wandb:
         assert self.client
         try:
             if not self.client.pipe.poll(seconds):
-                raise Failed(f"wandb gave no answer in {seconds} s")
+                raise RunError(f"wandb gave no answer in {seconds} s")
             self.client.receive()
-        except Failed as error:
+        except RunError as error:
             self.client.kill()
             self.client = None
             return str(error)
@@ -106,14 +116,14 @@ class Wandb:
 
 
 class TensorBoard:
-    def __init__(self, run_dir: Path, step: int) -> None:
+    def __init__(self, run_dir: Path, step: int, history: History) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         self.writer: Any = SummaryWriter(run_dir / "tensorboard", purge_step=step + 1)  # hides what a kill left behind
 
     def write(self, row: dict[str, Any]) -> None:
         for name, value in row.items():
-            if name != "global_step":
+            if name != "global_step" and isinstance(value, int | float):
                 self.writer.add_scalar(name, value, row["global_step"])
 
     def close(self, status: int) -> None:

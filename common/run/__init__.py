@@ -1,0 +1,1 @@
+"""A run's bookkeeping. Read run.py; the other files are its parts."""
