@@ -74,6 +74,11 @@ def make_envs(extra, count=1, **options):
     return Envs(task, seeds(count, task.args.seed), **options)
 
 
+def add(replay, actions, timestep):
+    """As DQN's loop stores a step."""
+    replay.add(actions, *DQN.learning_signal(replay.args, timestep), timestep)
+
+
 def read(folder, name="result.json"):
     return json.loads((Path(folder) / name).read_text())
 
@@ -85,6 +90,13 @@ def rows(folder, key="global_step"):
 
 def column(folder, key):
     return [row[key] for row in rows(folder, key)]
+
+
+def begun_before_the_oldest(folder):
+    """The returns of the episodes that began before the oldest which never ended, in each stretch between resumes."""
+    episodes = rows(folder, "episode/start")
+    oldest = {row["episode/resume"]: row["episode/oldest_running"] for row in episodes}
+    return [row["charts/episodic_return"] for row in episodes if row["episode/start"] < oldest[row["episode/resume"]]]
 
 
 def checkpoints(folder):

@@ -90,7 +90,7 @@ class Recall(Probe):
 
 
 class Lottery(Probe):
-    """Each environment always has one length of game, which is also the score."""
+    """Each environment always has one length of episode, which is also the score."""
 
     length = None
 
@@ -100,7 +100,7 @@ class Lottery(Probe):
 
 
 class Scripted(Probe):
-    """One-step games with these scores, the last repeated for ever."""
+    """One-step episodes with these scores, the last repeated for ever."""
 
     def __init__(self, scores):
         self.scores = list(scores)
@@ -121,7 +121,7 @@ class Faulty(Probe):
 
     observation_space = spaces.Box(-1, 1, (2,))
 
-    def __init__(self, fault, after=50):
+    def __init__(self, fault, after=150):
         self.fault, self.left = fault, after
 
     def first(self):
@@ -165,6 +165,7 @@ SPACES = {
     "board": spaces.Box(0, 1, (7, 7, 10), bool),
     "depth": spaces.Box(0, 4000, (20, 20, 1), np.uint16),
     "stacked": spaces.Box(0, 255, (2, 36, 36, 3), np.int64),
+    "two-images": spaces.Tuple([spaces.Box(0, 255, (40, 40, 3), np.uint8), spaces.Box(0, 1, (20, 30, 1))]),
     "both": spaces.Dict(
         screen=spaces.Box(0, 255, (36, 36, 3), np.uint8),
         state=spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 1, (2,))]),
@@ -172,7 +173,6 @@ SPACES = {
 }
 REFUSED = {
     "text": spaces.Text(5),
-    "two-images": spaces.Tuple([spaces.Box(0, 1, (40, 40, 3)), spaces.Box(0, 1, (40, 40, 1))]),
     "vast": spaces.Discrete(10**9),
 }
 
@@ -193,6 +193,35 @@ class Any(Probe):
     def move(self, action):
         assert self.action_space.contains(action)
         return self.first(), np.float32(action == 11), np.bool_(self.t == 7), np.False_
+
+
+class Clock(Probe):
+    """Three steps. It writes the time into one and the same info, and succeeds if the last action is 1."""
+
+    def __init__(self):
+        self.info = {}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.info.update(time=0, is_success=False)
+        return 0, self.info
+
+    def step(self, action):
+        self.info.update(time=self.info["time"] + 1, is_success=np.bool_(action == 1))
+        return 0, 0.0, self.info["time"] == 3, False, self.info
+
+
+class Picture(Probe):
+    """Bright noise of any shape."""
+
+    def __init__(self, shape, dtype="uint8"):
+        self.observation_space = spaces.Box(0, 255, shape, dtype, seed=0)
+
+    def first(self):
+        return self.observation_space.sample()
+
+    def move(self, action):
+        return self.first(), 0.0, self.t == 5, False
 
 
 class Misdescribed(Constant):
@@ -221,6 +250,8 @@ for probe in (
     Faulty,
     Slow,
     Any,
+    Clock,
+    Picture,
     Misdescribed,
     Buttons,
 ):

@@ -38,8 +38,10 @@ from helpers import (
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.envs import as_obs
-from common.observations import Inputs, Layout
+from common import Obs
+from common.envs.inputs import Inputs
+from common.envs.spaces import Layout
+from common.envs.vector import as_obs
 
 DOOM = "--env-id VizdoomBasic-v1 --frame-skip 4 --frame-size 42"
 OPTIONS = {
@@ -57,8 +59,8 @@ def observing(space):
 def seen(space, observation, **options):
     """An observation as the network's first layer gets it."""
     layout = Layout(space, **options)
-    obs, inputs = as_obs(tuple(part[:, None] for part in layout.read([observation]))), Inputs(layout, 1)
-    return inputs.image(obs)[0] if layout.images else None, inputs.vector(obs)[0]
+    obs, inputs = as_obs(tuple(part[:, None] for part in layout.read([observation]))), Inputs(layout, 1, False, False)
+    return obs.pixels()[0] / inputs.brightest if layout.images else None, inputs.vector(obs)[0]
 
 
 @each()
@@ -96,6 +98,7 @@ def test_each_script_trains_resumes_and_evaluates(script, task):
         ("board", (7, 7, 10), 0),
         ("depth", (20, 20, 1), 0),
         ("stacked", (36, 36, 6), 0),
+        ("two-images", (40, 40, 4), 0),
         ("both", (36, 36, 3), 3),
     ],
 )
@@ -103,7 +106,7 @@ def test_every_space_is_stored_compactly_and_trains(space, image, vector):
     folder = train(DQN, f"{observing(space)} --total-timesteps 72 --batch-size 4 --export-replay")
     with np.load(folder / "replay.npz") as data:
         assert (data["images"].shape[1:], data["vectors"].shape[1:]) == (image, (vector,))
-        assert data["images"].dtype == (np.float32 if space in ("channels-first", "depth") else np.uint8)
+        assert data["images"].dtype == (np.float32 if space in ("channels-first", "depth", "two-images") else np.uint8)
         assert set(data["actions"]) <= set(range(9))
         assert np.array_equal(data["returns"][data["actions"] == 8] >= 1, np.ones((data["actions"] == 8).sum(), bool))
     assert column(folder, "losses/td_loss")
@@ -126,8 +129,7 @@ def test_any_image_reaches_the_network_upright_and_from_0_to_1(height, width, ch
     picture = space.sample()
     pixels, _ = seen(space, picture)
     expected = (picture if channels_first else picture.transpose(2, 0, 1)).astype(float) / top
-    assert min(pixels.shape[1:]) >= 36
-    assert np.allclose(pixels[:, :: pixels.shape[1] // height, :: pixels.shape[2] // width], expected, atol=1e-6)
+    assert np.allclose(pixels, expected, atol=1e-6)
 
 
 def test_resizing_and_grey_match_opencv():
@@ -138,6 +140,52 @@ def test_resizing_and_grey_match_opencv():
     )
 
 
+@pytest.mark.parametrize("name", probes.SPACES)
+@pytest.mark.parametrize("resized", [False, True])
+def test_a_batch_as_gymnasium_gives_it_is_read_as_in_training(name, resized):
+    space = probes.SPACES[name]
+    has_colour = name in ("colour", "channels-first", "both", "two-images")
+    layout = Layout(space, *(13, has_colour) if resized and Layout(space).images else ())
+    observations = [space.sample() for _ in range(3)]
+    batch = gym.vector.utils.concatenate(space, observations, gym.vector.utils.create_empty_array(space, 3))
+    ours, theirs = layout.read_tensors(batch, stack=1), as_obs(layout.read(observations))
+    torch.testing.assert_close(ours.vector[:, 0], theirs.vector)
+    rounding = 1.01 if resized and layout.image_dtype == np.uint8 else 0.002
+    torch.testing.assert_close(ours.image[:, 0], theirs.image.float(), atol=rounding, rtol=0)
+
+
+@given(st.integers(0, 999))
+def test_a_batch_of_observations_acts_as_a_tensor_does(seed):
+    torch.manual_seed(seed)
+    obs, rows = Obs(torch.rand(5, 2, 3, 3, 1), torch.rand(5, 2, 4)), torch.randint(-5, 5, (3, 2))
+    for action in (
+        *(lambda x, index=index: x[index] for index in (2, slice(1, 4), [4, 0], rows, rows[0, 0], torch.rand(5) < 0.5)),
+        lambda x: x[:, -1],
+        lambda x: torch.stack([x, x], dim=1),
+        lambda x: torch.cat([x, x[:2]]),
+        lambda x: x.flatten(0, 1),
+    ):
+        assert same([action(obs).image, action(obs).vector], [action(obs.image), action(obs.vector)])
+        assert len(action(obs)) == len(action(obs.image))
+
+
+@given(st.floats(-6, 6), st.floats(-1e3, 1e3), st.sampled_from([1, 1e4, np.inf]))
+def test_a_quantity_in_any_units_reaches_the_network_near_a_scale_of_1(exponent, centre, bound):
+    values = torch.linspace(-1, 1, 50).add(centre).mul(10**exponent).view(50, 1)
+    inputs = Inputs(Layout(gym.spaces.Box(-bound, bound, (1,))), stack=2, center=False, rescale=True)
+    inputs.measure(Obs(torch.zeros(0, 0, 0), value) for value in values)
+    blank, seen = inputs.vector(Obs(None, torch.stack([0 * values, values], dim=1))).T
+    assert seen.abs().max() <= 10 and seen.max() - seen.min() >= 0.1 and not blank.any()
+
+
+def test_info_goes_with_its_observation_and_an_episode_has_its_last():
+    envs = make_envs("--env-id probes:Clock-v0", count=2)
+    steps = [envs.reset(), *(envs.step(torch.tensor([0, 0])) for _ in range(3))]
+    assert [timestep.info["time"].tolist() for timestep in steps] == [[0, 0], [1, 1], [2, 2], [0, 0]]
+    assert steps[-1].final_info["time"].tolist() == [3, 3]
+    assert [episode.info["time"] for episode in steps[-1].episodes] == [3, 3]
+
+
 def test_discrete_states_are_one_hot_beside_quantities():
     space = gym.spaces.Tuple([probes.SPACES["discrete"], gym.spaces.Box(-9, 9, (2,)), probes.SPACES["counts"]])
     _, vector = seen(space, (-1, np.float32([0.5, -3]), np.array([3, -1])))
@@ -145,11 +193,13 @@ def test_discrete_states_are_one_hot_beside_quantities():
 
 
 def test_skipping_sums_rewards_and_stacking_pads_with_blanks():
-    games = make_envs("--env-id probes:Doubling-v0 --frame-skip 3 --frame-stack 3")
-    games.reset()
-    first, second = games.step(torch.tensor([0])), games.step(torch.tensor([0]))
-    assert (first.reward, second.reward, second.games) == (7, 8, [(0, 15, 2)])
-    assert [now.ravel().tolist() for now in (first.obs.vector, second.last_obs.vector, second.obs.vector)] == [
+    envs = make_envs("--env-id probes:Doubling-v0 --frame-skip 3 --frame-stack 3")
+    envs.reset()
+    first, second = envs.step(torch.tensor([0])), envs.step(torch.tensor([0]))
+    assert (first.reward, second.reward, second.episodes) == (7, 8, [(0, 15, 2, False, {})])
+    assert [
+        timestep.ravel().tolist() for timestep in (first.obs.vector, second.final_obs.vector, second.obs.vector)
+    ] == [
         [0, 0, 3],
         [0, 3, 4],
         [0, 0, 0],
@@ -157,26 +207,32 @@ def test_skipping_sums_rewards_and_stacking_pads_with_blanks():
 
 
 def test_max_episode_steps_can_lengthen_a_tasks_own_limit():
-    games = make_envs("--env-id MountainCar-v0 --max-episode-steps 250")
-    games.reset()
-    assert [game for _ in range(250) for game in games.step(torch.tensor([1])).games] == [(0, -250, 250)]
+    envs = make_envs("--env-id MountainCar-v0 --max-episode-steps 250")
+    envs.reset()
+    assert [episode for _ in range(250) for episode in envs.step(torch.tensor([1])).episodes] == [
+        (0, -250, 250, True, {})
+    ]
 
 
 @pytest.mark.parametrize("training", [True, False])
 def test_a_run_of_negative_rewards_ends_a_training_episode(training):
     task = """--env-id probes:Constant-v0 --env-kwargs '{"reward": -0.5}'"""
-    games = make_envs(f"{task} --negative-reward-limit 3 --negative-reward-penalty 10", training=training)
-    games.reset()
-    steps = [games.step(torch.tensor([0])) for _ in range(6)]
-    assert [now.reward for now in steps] == [-0.5, -0.5, -10.5 if training else -0.5] * 2
-    assert [now.terminated for now in steps] == [False, False, training] * 2
-    assert steps[-1].games == [(0, -1.5, 3)] * training
+    envs = make_envs(f"{task} --negative-reward-limit 3 --negative-reward-penalty 10", training=training)
+    envs.reset()
+    steps = [envs.step(torch.tensor([0])) for _ in range(6)]
+    assert [A2C.learning_signal(envs.task.args, timestep)[0] for timestep in steps] == [
+        -0.5,
+        -0.5,
+        -10.5 if training else -0.5,
+    ] * 2
+    assert [timestep.terminated for timestep in steps] == [False, False, training] * 2
+    assert steps[-1].episodes == [(0, -1.5, 3, False, {})] * training
 
 
 def test_an_action_table_is_what_the_environment_gets():
-    games = make_envs("--env-id probes:Buttons-v0 --action-table [[1,2],[0,1]]", count=2)
-    games.reset()
-    assert games.step(torch.tensor([1, 0])).reward.tolist() == [1, 12]
+    envs = make_envs("--env-id probes:Buttons-v0 --action-table [[1,2],[0,1]]", count=2)
+    envs.reset()
+    assert envs.step(torch.tensor([1, 0])).reward.tolist() == [1, 12]
     assert task_for(A2C, "--env-id CarRacing-v3 --action-table [[0,1,0],[-1,0.3,0],[1,0.3,0]]").num_actions == 3
     assert task_for(A2C, "--env-id CarRacing-v3").num_actions == 5
 
@@ -193,13 +249,13 @@ def test_a_slow_task_is_shared_among_processes_with_the_same_result(monkeypatch)
 
 
 def test_a_vizdoom_timeout_is_a_truncation_with_a_true_screen():
-    games = make_envs(DOOM)
-    games.reset()
-    *_, now = (games.step(torch.tensor([0])) for _ in range(75))
-    games.close()
-    assert (now.truncated, now.terminated, now.games) == (True, False, [(0, -300, 75)])
-    assert now.last_obs.image.float().mean() > 20
-    assert now.last_obs.vector.item() == 0.5  # 50 rounds of ammunition
+    envs = make_envs(DOOM)
+    envs.reset()
+    *_, timestep = (envs.step(torch.tensor([0])) for _ in range(75))
+    envs.close()
+    assert (timestep.truncated, timestep.terminated, timestep.episodes[0][:4]) == (True, False, (0, -300, 75, True))
+    assert timestep.final_obs.image.float().mean() > 20
+    assert timestep.final_obs.vector.item() == 0.5  # 50 rounds of ammunition
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from common import device, run
-from common.graphs import Graphed
+from common import device
+from common.device import Graphed
 
 CPU = torch.device("cpu")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -38,7 +38,7 @@ class Tape(TorchDispatchMode):
 
 
 class Taped(Graphed):
-    def aside(self, arguments):
+    def warm_up(self, arguments):
         return self.function(*arguments)
 
     def capture(self, arguments):
@@ -55,7 +55,7 @@ class Taped(Graphed):
         (DQN, "--target-network-frequency 24 --env-id PongNoFrameskip-v4 --network thin --batch-size 8"),
         pytest.param(DQN, "--target-network-frequency 24 --exp-name host-buffer", marks=needs_gpu),
         (A2C, "--num-steps 2 --noisy --norm-adv --max-episode-steps 7"),
-        (A2C, "--num-steps 2 --optimizer adam --env-id PongNoFrameskip-v4 --network tiny"),
+        (A2C, "--num-steps 2 --optimizer adam --env-id PongNoFrameskip-v4 --network compact"),
     ],
 )
 def test_graphs_change_nothing_through_target_updates_a_falling_rate_and_a_resume(monkeypatch, where, script, extra):
@@ -64,12 +64,12 @@ def test_graphs_change_nothing_through_target_updates_a_falling_rate_and_a_resum
         Graphed, "__call__", lambda self, *given: replays.append(bool(self.replay)) or call(self, *given)
     )
     if "host-buffer" in extra:
-        monkeypatch.setattr(DQN, "place_buffer", lambda *_: CPU)
+        monkeypatch.setattr(device, "place_buffer", lambda *_: CPU)
     if where == "stand-in":
         where = ""
-        monkeypatch.setattr(run, "Graphed", Taped)
+        monkeypatch.setattr(device, "Graphed", Taped)
         monkeypatch.setattr(device, "pick_device", lambda *_: CPU)
-        monkeypatch.setattr(script, "clip_gradients", nn.utils.clip_grad_norm_)  # as on a GPU
+        monkeypatch.setattr(device, "clip_gradients", nn.utils.clip_grad_norm_)  # as on a GPU
 
     for name in ("--no-cudagraphs", "--cudagraphs"):
         for stop in (120, 200):

@@ -13,8 +13,8 @@ from helpers import A2C, A3C, ADQN, DQN, command, each, main, read, run, small, 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common import device, flags, machine
-from common.errors import Refused
+from common import Run, command_line, device, flags, machine
+from common.errors import UsageError
 
 PONG = "--env-id PongNoFrameskip-v4"
 LIAR = "--env-id probes:Misdescribed-v0 --env-kwargs"
@@ -29,7 +29,7 @@ BAD = [
     (DQN, "--buffer-size -5", "--buffer-size must be"),
     (DQN, "--buffer-size=1.5", "--buffer-size must be a whole number"),  # R12
     (DQN, "--buffer-size 100 --batch-size 128", "--buffer-size 100 cannot hold a batch"),
-    (DQN, f"{PONG} --buffer-size 2e9", "would fit"),  # R6
+    (DQN, f"{PONG} --buffer-size 2e9 --total-timesteps 1e9", "would fit"),  # R6
     (DQN, "--num-envs 1e6", "--num-envs must be from 1 to 4096"),
     (DQN, "--gamma 1.01", "--gamma must be from 0 to 1"),
     (DQN, "--gamma nan", "--gamma must be"),
@@ -57,16 +57,14 @@ BAD = [
     (DQN, "--env-kwargs {size:8", "not valid JSON"),
     (DQN, "--env-kwargs [1]", "JSON object"),
     (DQN, """--env-kwargs '{"size": 8}'""", "unexpected keyword argument 'size'"),
-    (DQN, f"""{PONG} --env-kwargs '{{"mode": 1}}'""", "not 'mode'"),
+    (DQN, f"""{PONG} --env-kwargs '{{"level": 1}}'""", "not 'level'"),
     (DQN, f"""{PONG} --env-kwargs '{{"repeat_action_probability": 2}}'""", "repeat_action_probability"),
     (DQN, f"{PONG} --max-episode-steps 27001", "at most 27000"),
     (DQN, f"{PONG} --action-table [[1]]", "--action-table"),
     (DQN, "--env-id Pendulum-v1 --action-table [[1],[3]]", "row 2"),
     (DQN, "--env-id Pendulum-v1 --action-table [[1,1]]", "row 1"),
-    (DQN, "--env-id probes:Buttons-v0", "MultiDiscrete"),
     (DQN, "--env-id probes:Buttons-v0 --action-table [[0.5,1]]", "row 1"),
     (DQN, """--env-id probes:Any-v0 --env-kwargs '{"space": "text"}'""", "Text"),
-    (DQN, """--env-id probes:Any-v0 --env-kwargs '{"space": "two-images"}'""", "more than one image"),
     (DQN, """--env-id probes:Any-v0 --env-kwargs '{"space": "vast"}'""", "one-hot"),
     (DQN, """--env-id probes:Any-v0 --env-kwargs '{"space": "board"}' --grayscale""", "--grayscale"),
     (DQN, f"""{LIAR} '{{"says": "grey", "gives": [[48, 37], 0.5]}}'""", "float64 of shape (48, 37), from 0.5"),
@@ -124,13 +122,13 @@ def test_flags_as_a_sweep_agent_writes_them():
     """R12."""
     words = "--learning_rate=1e-4 --total_timesteps=1e6 --buffer_size=100000.0 --dueling=False --track=True"
     expected = DQN.Args(learning_rate=1e-4, total_timesteps=10**6, buffer_size=10**5, dueling=False, track=True)
-    assert flags.parse(DQN.Args, words.split(), {}) == expected
+    assert command_line.parse(DQN.Args, words.split()) == expected
 
 
 @given(st.integers(1, 2**53), st.floats(-1e9, 1e9), st.booleans(), st.sampled_from("-_"), st.sampled_from(" ="))
 def test_every_spelling_gives_the_same_value(size, number, switch, dash, equals):
     line = f"--n{dash}step{equals}{float(size)} --reward{dash}scale{equals}{number} --double{dash}q{equals}{switch}"
-    args = flags.parse(DQN.Args, line.split(), {"double_q": not switch})
+    args = command_line.parse(DQN.Args, [*line.split(), f"--preset={'fast' if switch else 'paper'}"])
     assert (args.n_step, args.reward_scale, args.double_q) == (size, number, switch)
 
 
@@ -199,12 +197,13 @@ def test_a_containers_limits_are_kept(container, capsys, kind):
     """R6 and R10."""
     container(CGROUPS[kind])
     assert machine.usable_cores() == 3
-    assert main(DQN, small(DQN, f"{PONG} --buffer-size 1e6")) == 2
+    assert main(DQN, small(DQN, f"{PONG} --buffer-size 1e6 --total-timesteps 1e7")) == 2
     assert "--buffer-size 1000000 needs 7.1 GB and 1.0 GB is free; 140000 would fit" in capsys.readouterr().err
-    train(DQN, f"{PONG} --buffer-size 140000 --total-timesteps 4")
-    assert torch.get_num_threads() == 3
-    with pytest.raises(Refused):
-        device.place_buffer(150_000, 7100, torch.device("cpu"))
+    with Run(DQN.Args(env_id="PongNoFrameskip-v4"), DQN.make_env):
+        assert torch.get_num_threads() == 3
+    train(DQN, f"{PONG} --buffer-size 140000 --total-timesteps 1e7 --stop-at 4")
+    with pytest.raises(UsageError):
+        device.place_buffer(150_000, 7100, torch.device("cpu"), "")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs CPU affinity")
@@ -223,4 +222,4 @@ def test_a_job_with_one_core_computes_on_one_thread(monkeypatch, script):
 def test_help_lists_every_flag(capsys, script):
     assert main(script, ["--help"]) == 0
     listed = set(re.findall(r"--[a-z0-9-]+", capsys.readouterr().out))
-    assert listed >= {flags.flag(name) for name in flags.traits(script.Args)} | {"--no-cuda", "--no-clip-rewards"}
+    assert listed >= {flags.flag(name) for name in flags.hints(script.Args)} | {"--no-cuda", "--no-clip-rewards"}

@@ -7,9 +7,7 @@ from statistics import fmean
 
 import pytest
 import torch
-from helpers import A2C, A3C, ADQN, DQN, ROOT, column, each, main, read, small, train, trained
-
-from common.observations import Obs
+from helpers import A2C, A3C, ADQN, DQN, ROOT, column, each, main, read, small, train
 
 QUICK = {
     DQN: "--learning-rate 3e-3 --anneal-lr --total-timesteps 5000 --target-network-frequency 40 --end-e 0.3",
@@ -22,9 +20,8 @@ QUICK = {
 def learn(script, extra, states=1):
     """The learnt Q-values, or values, of the first few states; and the run's folder."""
     folder = train(script, f"{QUICK[script]} --gamma 0.9 {extra}")
-    network, _ = trained(script, folder)
-    obs = Obs(torch.zeros(states, 1, 0, 0, 0), torch.arange(1.0, states + 1).view(-1, 1, 1))
-    output = network(obs, network.core.initial_memory()) if script in (ADQN, A3C) else network(obs)
+    with torch.no_grad():
+        output = script.load(folder)(torch.arange(states))
     return (output if script is DQN else output[0 if script is ADQN else 1]).ravel().tolist(), folder
 
 
@@ -111,7 +108,6 @@ def test_the_worked_change_in_the_docs_doubles_the_action_gaps(monkeypatch):
     copy = importlib.import_module("advantage_learning")
 
     assert main(copy, small(DQN, f"{QUICK[DQN]} --gamma 0.9 --env-id probes:Chain-v0 --n-step 1")) == 0
-    network, _ = trained(copy, Path("run"))
-    values = network(Obs(torch.zeros(2, 1, 0, 0, 0), torch.tensor([[[1.0]], [[2.0]]])))
+    values = copy.load("run")(torch.arange(2))
     assert values.ravel().tolist() == pytest.approx([-0.5, 0.9, 1, -1], abs=0.03)
     assert read("run", "config.json")["gap_weight"] == 0.5

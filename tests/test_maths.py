@@ -5,18 +5,16 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from gymnasium import spaces
-from helpers import A2C, A3C, ADQN, DQN, SCRIPTS, column, each, network_class, task_for, train
-from hypothesis import given, settings
+from helpers import A2C, A3C, ADQN, DQN, SCRIPTS, add, column, each, network_class, task_for, train
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy import stats
 from torch import nn, tensor
 
-from common import flags
+from common import Obs, device
 from common.device import Dense, clip_gradients
-from common.envs import Envs, TimeStep, seeds
-from common.observations import Inputs, Layout, Obs
-from common.run import check_input
+from common.envs.vector import Envs, seeds
+from common.run.settings import settle
 
 CPU = torch.device("cpu")
 
@@ -27,14 +25,14 @@ def rollout(script, **columns):
     return script.Rollout(**blank | columns)
 
 
-def dqn_parts(extra, device=CPU):
+def dqn_parts(extra, place=CPU):
     torch.manual_seed(0)
     task = task_for(DQN, extra)
     envs, replay = Envs(task, seeds(4, 0)), DQN.Replay(task.args, task, CPU)
     replay.start(envs.reset())
     for actions in torch.randint(2, (60, 4)):
-        replay.add(actions, envs.step(actions))
-    return task.args, DQN.QNetwork(task.args, task).to(device), DQN.QNetwork(task.args, task).to(device), replay
+        add(replay, actions, envs.step(actions))
+    return task.args, DQN.QNetwork(task.args, task).to(place), DQN.QNetwork(task.args, task).to(place), replay
 
 
 @each(A2C, A3C)
@@ -44,11 +42,10 @@ def test_gae_at_the_end_of_an_episode(script, ending, expected):
     steps = rollout(
         script,
         rewards=torch.ones(2, 1),
-        values=tensor([[2.0], [4.0]]),
-        last_values=tensor([[0.0], [8.0]]),
+        final_values=tensor([[0.0], [8.0]]),
         **{ending: tensor([[False], [True]])},
     )
-    assert script.gae(steps, tensor([100.0]), 0.5, 0.5).ravel().tolist() == expected
+    assert script.gae(steps, tensor([[2.0], [4.0]]), tensor([100.0]), 0.5, 0.5).ravel().tolist() == expected
 
 
 @pytest.mark.parametrize(("ending", "expected"), [("truncated", [3.5, 5, 51]), ("terminated", [1.5, 1, 51])])
@@ -65,7 +62,7 @@ def test_gae_with_lambda_one_is_the_n_step_return(length, seed, gamma):
     rewards, values, next_values = torch.randn(3, length, 4)
     endings = torch.randint(5, (length, 4))
     shared = {"rewards": rewards, "terminated": endings == 0, "truncated": endings == 1}
-    advantages = A2C.gae(rollout(A2C, values=values, last_values=next_values, **shared), next_values[-1], gamma, 1.0)
+    advantages = A2C.gae(rollout(A2C, final_values=next_values, **shared), values, next_values[-1], gamma, 1.0)
     returns = ADQN.n_step_returns(rollout(ADQN, next_values=next_values, **shared), gamma)
     assert torch.allclose(advantages + values, returns, atol=1e-5)
 
@@ -136,12 +133,12 @@ def test_the_update_reads_nothing_back_to_the_host(monkeypatch):
     """Tensors on the meta device have shapes and no values, so a read, or a shape that depends on one, raises."""
     meta = torch.device("meta")
     args, network, target, _ = dqn_parts("--env-id BreakoutNoFrameskip-v4", meta)
-    monkeypatch.setattr(DQN, "place_buffer", lambda *_: meta)
+    monkeypatch.setattr(device, "place_buffer", lambda *_: meta)
     task = task_for(DQN, "--env-id BreakoutNoFrameskip-v4")
     envs, replay, actions = Envs(task, seeds(4, 0)), DQN.Replay(args, task, meta), torch.zeros(4, dtype=torch.long)
     replay.start(envs.reset())
     for _ in range(4):
-        replay.add(actions, envs.step(actions))
+        add(replay, actions, envs.step(actions))
     batch = replay.sample(0.5)
     td_errors, metrics = DQN.update(args, network, target, torch.optim.SGD(network.parameters(), 0.1), batch, 0.0)
     replay.reprioritize(batch.slots, td_errors)
@@ -149,16 +146,18 @@ def test_the_update_reads_nothing_back_to_the_host(monkeypatch):
     assert all(value.is_meta for value in metrics.values())
 
 
-@pytest.mark.parametrize("graphs", ["", "--cudagraphs"])
-def test_a2cs_update_reads_nothing_back_to_the_host(graphs):
-    task = task_for(A2C, f"--env-id BreakoutNoFrameskip-v4 --noisy --norm-adv {graphs}")
+@pytest.mark.parametrize("reused", [False, True])
+def test_a2cs_update_reads_nothing_back_to_the_host(reused):
+    task = task_for(A2C, "--env-id BreakoutNoFrameskip-v4 --noisy --norm-adv")
     network = A2C.ActorCritic(task.args, task).to("meta")
-    optimizer, obs = A2C.make_optimizer(task.args, network), Envs(task, seeds(2, 0)).reset().obs
-    seen = [obs if graphs else network.trunk.encode(obs) for _ in range(3)]
-    numbers = torch.zeros(3, 2, device="meta")
-    outcomes = [numbers.long(), numbers, numbers.bool(), numbers.bool(), numbers]
-    metrics = A2C.update(task.args, network, optimizer, seen, outcomes, obs, torch.zeros((), device="meta"))
+    optimizer, obs = A2C.make_optimizer(task.args, network), Envs(task, seeds(2, 0)).reset().obs.to("meta")
+    with torch.set_grad_enabled(reused):
+        features = torch.stack([network.trunk.encode(obs) for _ in range(3)])
+    zeros = torch.zeros(3, 2, device="meta")
+    steps = A2C.Rollout(torch.stack([obs] * 3), features, zeros.long(), zeros, zeros.bool(), zeros.bool(), zeros)
+    metrics = A2C.update(task.args, network, optimizer, steps, obs, torch.zeros((), device="meta"))
     assert all(value.is_meta for value in metrics.values())
+    assert network.trunk.image[0].weight.grad is not None
 
 
 @pytest.mark.parametrize("limit", [0.01, 1e6, math.inf])
@@ -206,15 +205,13 @@ def test_rmsprop_has_eps_inside_the_root(script):
 @each(A2C, A3C)
 def test_the_actor_critic_loss(script):
     logits = tensor([[[0.25, 0.75], [0.5, 0.5]]]).log()
-    steps = rollout(
-        script, rewards=torch.zeros(1, 2), logits=logits, values=tensor([[1.0, 4.0]]), actions=tensor([[1, 0]])
-    )
+    steps = logits, tensor([[1.0, 4.0]]), tensor([[1, 0]])
     entropy = (stats.entropy([0.25, 0.75]) + math.log(2)) / 2
-    loss, metrics = script.actor_critic_loss(script.Args(), steps, tensor([[3.0, 1.0]]))
+    loss, metrics = script.actor_critic_loss(script.Args(), *steps, tensor([[3.0, 1.0]]))
     assert loss == pytest.approx(-(3 * math.log(0.75) + math.log(0.5)) / 2 + 0.25 * 5 - 0.01 * entropy)
     assert metrics["losses/explained_variance"] == 1 - 1 / 0.25
     assert metrics["charts/max_action_prob"] == pytest.approx(0.625)
-    _, metrics = script.actor_critic_loss(script.Args(norm_adv=True), steps, tensor([[3.0, 1.0]]))
+    _, metrics = script.actor_critic_loss(script.Args(norm_adv=True), *steps, tensor([[3.0, 1.0]]))
     assert metrics["losses/policy_loss"] == pytest.approx(-(math.log(0.75) - math.log(0.5)) / 2)
     assert metrics["losses/value_loss"] == 5
 
@@ -224,8 +221,8 @@ def test_the_actor_critic_loss(script):
 def test_extreme_logits_stay_finite(script, norm_adv):
     """M10."""
     logits = tensor([[[1000.0, -1000.0]]], requires_grad=True)
-    steps = rollout(script, rewards=torch.zeros(1, 1), logits=logits, actions=tensor([[1]]))
-    loss, metrics = script.actor_critic_loss(script.Args(norm_adv=norm_adv), steps, torch.ones(1, 1))
+    steps = logits, torch.zeros(1, 1), tensor([[1]])
+    loss, metrics = script.actor_critic_loss(script.Args(norm_adv=norm_adv), *steps, torch.ones(1, 1))
     loss.backward()
     assert all(value.isfinite().all() for value in (loss, logits.grad, *metrics.values()))
 
@@ -279,7 +276,7 @@ def test_rewards_are_scaled_by_all_returns_so_far():
         returns = 0.9 * returns + reward
         history.append(returns)
         returns = returns * ~ended
-        scaled = scaler(TimeStep(None, reward, ended, torch.zeros(3, dtype=bool), ended, None, []))
+        scaled = scaler(reward, ended)
         assert torch.allclose(scaled, reward / torch.cat(history).std(correction=0), rtol=1e-4)
 
 
@@ -294,12 +291,32 @@ def test_dense_is_linear(rows):
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
 
 
-@given(st.integers(1, 3), st.integers(1, 5), st.sampled_from([1, 3]))
-def test_the_network_gets_every_frame_as_channels(count, stack, colours):
-    layout, mean = Layout(spaces.Box(0, 255, (36, 40, colours), "uint8")), torch.rand(36, 40, colours)
-    frames = torch.randint(256, (count, stack, 36, 40, colours), dtype=torch.uint8)
+def image_trunk(stack, height=36, width=52, colours=3, dtype="uint8", extra=""):
+    shape = f'{{"shape": [{height}, {width}, {colours}], "dtype": "{dtype}"}}'
+    task = task_for(DQN, f"--env-id probes:Picture-v0 --env-kwargs '{shape}' --frame-stack {stack} {extra}")
+    task.calibrates = False
+    return DQN.Trunk(task.args, task, 8)
+
+
+@given(st.integers(1, 3), st.integers(1, 5), st.sampled_from([1, 3]), st.booleans())
+def test_the_network_gets_every_frame_as_channels(count, stack, colours, differentiable):
+    trunk, mean = image_trunk(stack, colours=colours, extra="--center-frames"), torch.rand(36, 52, colours)
+    trunk.inputs.mean_frame = mean.repeat_interleave(stack, dim=2)
+    frames = torch.randint(256, (count, stack, 36, 52, colours), dtype=torch.uint8)
     expected = (frames - mean).permute(0, 4, 1, 2, 3).flatten(1, 2) * 4 / 255
-    torch.testing.assert_close(Inputs(layout, stack, mean).image(Obs(frames, None)), expected)
+    frames = frames.float().requires_grad_() if differentiable else frames
+    torch.testing.assert_close(trunk.pixels(Obs(frames, None)), expected)
+
+
+@pytest.mark.parametrize("place", ["cpu", "meta"])
+@pytest.mark.parametrize("stack", [1, 2])
+@pytest.mark.parametrize("colours", [1, 3])
+def test_no_network_changes_its_input(place, stack, colours):
+    """W8. Double Q-learning passes one batch through two networks."""
+    trunk = image_trunk(stack, colours=colours, dtype="float32", extra="--center-frames").to(place)
+    obs = Obs(torch.full((2, stack, 36, 52, colours), 200.0, device=place), torch.zeros(2, stack, 0, device=place))
+    trunk(obs)
+    assert obs.image._version == 0
 
 
 @each()
@@ -307,49 +324,49 @@ def test_orthogonal_init_leaves_a_blank_frame_no_features_and_the_actions_nearly
     task = task_for(script, "--env-id PongNoFrameskip-v4 --network thin" + " --orthogonal-init" * (script is not A2C))
     network = network_class(script)(task.args, task)
     trunk, head = getattr(network, "core", network).trunk, getattr(network, "actor", None) or network.actions
-    assert not trunk(Obs(torch.zeros(1, 4, 84, 84, 1), None)).any()
+    assert not trunk(torch.zeros(1, 4, 84, 84)).any()
     for layer, gain in (trunk.image[0], 2**0.5), (trunk.join, 2**0.5), (head, 0.01):
         rows = layer.weight.flatten(1) / gain
         torch.testing.assert_close(rows @ rows.T, torch.eye(len(rows)))
 
 
-def sees_every_pixel(script, preset, size):
-    args = flags.parse(script.Args, ["--frame-size", str(size), "--no-center-frames"], script.PRESETS[preset])
-    trunk = script.Trunk(args, check_input(args), 8)
-    for name, weight in trunk.named_parameters():
-        nn.init.constant_(weight, float(name.endswith("weight")))
-    frames = torch.zeros(size, 4, size, size, 1)
-    frames[range(size), 0, range(size), range(size)] = 1  # one pixel in each, covering every row and column
-    return trunk.encode(Obs(frames, None)).any(dim=1).all()
+def sees_every_pixel(script, preset, height, width):
+    shape = {"shape": [height, width, 1]}
+    args = script.Args(preset=preset, env_id="probes:Picture-v0", env_kwargs=shape, center_frames=False, hidden_size=4)
+    task = settle(args.changed(precision="float32"), script.make_env, None)
+    network = network_class(script)(task.args, task)
+    trunk = getattr(network, "core", network).trunk
+    for weight in trunk.parameters():
+        nn.init.constant_(weight, 0.1)
+    frames = torch.ones(1, height, width, 1, requires_grad=True)
+    trunk.encode(frames).sum().backward()
+    return frames.grad.all()
 
 
 @each()
 @pytest.mark.parametrize("preset", ["paper", "fast"])
-def test_each_preset_sees_the_whole_of_an_atari_frame(request, script, preset):
-    """Strides that leave rows over would hide the bottom of the screen, where Breakout's paddle is."""
-    if preset == "fast" and script is not DQN:
-        request.applymarker(pytest.mark.xfail(strict=True, reason="a known limit: these use the tiny trunk"))
-    assert sees_every_pixel(script, preset, 84)
-
-
-@settings(max_examples=10)
-@given(st.integers(1, 130))
-def test_the_fast_preset_sees_the_whole_of_any_frame(size):
-    assert sees_every_pixel(DQN, "fast", size)
+@settings(max_examples=6)
+@given(st.integers(2, 130), st.integers(2, 130))
+@example(84, 84)
+@example(2, 7)
+def test_every_preset_sees_every_pixel_at_any_size(script, preset, height, width):
+    """W7. Strides that leave rows over would hide the bottom of the screen, where Breakout's paddle is."""
+    assert set(script.PRESETS) == {"paper", "fast"}
+    assert sees_every_pixel(script, preset, height, width)
 
 
 @each(ADQN, A3C)
 @given(st.integers(1, 6), st.integers(1, 3), st.booleans(), st.integers(0, 999))
-def test_a_segment_unrolls_as_it_was_played(script, length, count, lstm, seed):
+def test_a_rollout_unrolls_as_it_was_played(script, length, count, lstm, seed):
     """M12, for the outputs and their gradients."""
     torch.manual_seed(seed)
     task = task_for(script, "--layer-norm --lstm" if lstm else "--layer-norm")
     core = script.Core(task.args, task)
     features, first = torch.randn(length, count, 32), torch.rand(length, count) < 0.3
-    memory = first_memory = core.initial_memory() + torch.randn(count, 1)
+    memory = first_memory = core.initial_state() + torch.randn(count, 1)
     played = []
     for t in range(length):
-        hidden, memory = core(features[t], script.forget(memory, first[t]))
+        hidden, memory = core(features[t], script.reset_state(memory, first[t]))
         played.append(hidden)
     ours, theirs = (
         (hidden, torch.autograd.grad(hidden.square().sum(), core.trunk.join.weight))
@@ -378,6 +395,9 @@ def test_bfloat16_changes_the_arithmetic_and_little_else():
     "name",
     [
         "init_orthogonal",
+        "make_env",
+        "learning_signal",
+        "make_encoder",
         "Trunk",
         "linear_schedule",
         "learning_rate",
@@ -386,12 +406,14 @@ def test_bfloat16_changes_the_arithmetic_and_little_else():
         "actor_critic_loss",
         "Core",
         "SharedRMSProp",
-        "forget",
-        "copy_weights",
+        "reset_state",
+        "copy_tensors",
     ],
 )
 def test_the_pieces_that_scripts_repeat_are_equal(name):
     copies = [inspect.getsource(getattr(script, name)) for script in SCRIPTS if hasattr(script, name)]
+    # A2C alone has a choice of dense layer, for its noisy one.
+    copies = [text.replace(", dense: type[nn.Linear]", "").replace("= dense(", "= device.Dense(") for text in copies]
     assert len(copies) > 1
     assert len(set(copies)) == 1
     assert all(script.CONVOLUTIONS == DQN.CONVOLUTIONS for script in SCRIPTS)

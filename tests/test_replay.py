@@ -3,15 +3,15 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from helpers import DQN, checkpoints, load, same, task_for, train
+from helpers import DQN, add, checkpoints, load, same, task_for, train
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from common.checkpoint import Checkpoints
-from common.envs import Envs, Game, TimeStep, seeds
-from common.observations import Obs
-from dqn_per_nstep import Priorities, Replay
+from common import Obs
+from common.envs.vector import Envs, Episode, TimeStep, seeds
+from common.run.checkpoint import Checkpoints
+from dqn_per_nstep import ForgetfulReplay, Priorities, Replay, export
 
 CPU = torch.device("cpu")
 
@@ -21,14 +21,14 @@ def filled(extra, steps):
     envs, replay = Envs(task, seeds(1, 0)), Replay(task.args, task, CPU)
     replay.start(envs.reset())
     for _ in range(steps):
-        replay.add(torch.tensor([1]), envs.step(torch.tensor([1])))
+        add(replay, torch.tensor([1]), envs.step(torch.tensor([1])))
     return replay
 
 
 @pytest.mark.parametrize(("truncate", "discounts"), [("false", [0.125, 0, 0, 0]), ("true", [0.125, 0.125, 0.25, 0.5])])
 def test_n_step_returns_flush_at_the_end_of_an_episode(truncate, discounts):
     """M1."""
-    data = filled(f"""--env-id probes:Doubling-v0 --env-kwargs '{{"truncate": {truncate}}}' --gamma 0.5""", 8).arrays()
+    data = export(filled(f"""--env-id probes:Doubling-v0 --env-kwargs '{{"truncate": {truncate}}}' --gamma 0.5""", 8))
     assert data["returns"].tolist() == [3, 6, 8, 8] * 2
     assert data["discounts"].tolist() == discounts * 2
     assert data["vectors"][data["obs"]].ravel().tolist() == [0, 1, 2, 3] * 2
@@ -89,10 +89,10 @@ def test_new_transitions_get_the_largest_priority_so_far():
     task = task_for(DQN, "--num-envs 1 --n-step 1")
     envs, replay, action = Envs(task, seeds(1, 0)), Replay(task.args, task, CPU), torch.tensor([0])
     replay.start(envs.reset())
-    replay.add(action, envs.step(action))
+    add(replay, action, envs.step(action))
     for error in (9.0, 0.25):
         replay.reprioritize(action, torch.tensor([error]))
-    replay.add(action, envs.step(action))
+    add(replay, action, envs.step(action))
     assert replay.priorities.slots[:3].tolist() == pytest.approx([0.5, 3, 0], abs=1e-5)
 
 
@@ -117,7 +117,7 @@ class World:
     def reset(self):
         self.episodes = [[] for _ in self.episodes]
         self.stacks = [self.push() for _ in self.episodes]
-        return TimeStep(self.obs(self.stacks), *[None] * 5, [])
+        return TimeStep(self.obs(self.stacks), *[None] * 9, [])
 
     def step(self):
         outcomes, last = [], []
@@ -135,9 +135,10 @@ class World:
                 episode.clear()
             self.stacks[env] = self.push() if first else last[-1]
             outcomes.append((action, reward, terminated, ending == "time", first))
-        actions, *columns = map(torch.tensor, zip(*outcomes, strict=True))
-        games = [Game(env, 0, 0) for env, outcome in enumerate(outcomes) if outcome[-1]]
-        return actions, TimeStep(self.obs(self.stacks), *columns, self.obs(last), games)
+        actions, rewards, terminated, _, starts = map(torch.tensor, zip(*outcomes, strict=True))
+        episodes = [Episode(env, 0, 0, False, {}) for env, outcome in enumerate(outcomes) if outcome[-1]]
+        timestep = TimeStep(self.obs(self.stacks), *[None] * 6, starts, self.obs(last), None, episodes)
+        return actions, rewards, terminated, timestep
 
     def check(self, batch):
         for i, action in enumerate(batch.actions.tolist()):
@@ -151,12 +152,16 @@ def world_and_task(num_envs, stack, n_step, spare_room, keep, seed, end_chance):
     size = max(16, num_envs * (stack + n_step) * (stack + 1)) + spare_room
     task = task_for(
         DQN,
-        f"""--env-id probes:Any-v0 --env-kwargs '{{"space": "grey"}}' --frame-size 2 --gamma 0.5 --batch-size 16
+        f"""--env-id probes:Any-v0 --env-kwargs '{{"space": "grey"}}' --frame-size 2 --gamma 0.5 --batch-size 16 --total-timesteps 1e5
         --num-envs {num_envs} --frame-stack {stack} --n-step {n_step} --buffer-size {size}
         --keep-positive {keep[0]} --keep-negative {keep[1]}""",
     )
     torch.manual_seed(seed)
     return World(task.args, seed, end_chance), task
+
+
+def replay_for(task):
+    return (ForgetfulReplay if task.args.keep_positive else Replay)(task.args, task, CPU)
 
 
 WORLDS = st.builds(
@@ -175,32 +180,35 @@ WORLDS = st.builds(
 def test_sampled_stacks_are_what_the_agent_saw(settings):
     """F1, with and without prioritized forgetting."""
     world, task = world_and_task(**settings)
-    replay = Replay(task.args, task, CPU)
+    replay = replay_for(task)
     replay.start(world.reset())
     stored = set()
     for step in range(150):
         replay.add(*world.step())
-        stored.update(replay.arrays()["actions"].tolist())
+        stored.update(export(replay)["actions"].tolist())
         if step >= task.args.n_step:
             world.check(replay.sample(1.0))
     assert replay.count > replay.size
-    assert len(replay.pinned) <= replay.size
+    if task.args.keep_positive:  # a slot is pinned only for a transition that is there
+        assert replay.pinned <= set(replay.frame_slots[replay.priorities.slots[: replay.size] > 0].ravel().tolist())
     if not task.args.keep_positive:  # none was lost on the way in
-        assert stored == set(world.transitions) - {action for window in replay.windows for _, action, _ in window}
+        assert stored == set(world.transitions) - {
+            action for window in replay.n_step_buffers for _, action, _ in window
+        }
 
 
 @given(WORLDS, st.integers(1, 40))
 def test_a_saved_buffer_comes_back_whole_and_goes_on(tmp_path_factory, settings, steps_between_saves):
     world, task = world_and_task(**settings)
     folder = tmp_path_factory.mktemp("run")
-    replay, saver = Replay(task.args, task, CPU), Checkpoints(folder, keep=2)
+    replay, saver = replay_for(task), Checkpoints(folder, keep=2)
     replay.start(world.reset())
     for save in range(1, 7):
         for _ in range(steps_between_saves):
             replay.add(*world.step())
         saver.save(save, {"replay": replay.state_dict()}, replay)
         if save % 2 == 0:
-            before, replay, saver = replay, Replay(task.args, task, CPU), Checkpoints(folder, keep=2)
+            before, replay, saver = replay, replay_for(task), Checkpoints(folder, keep=2)
             replay.load_state_dict(saver.load(replay)["replay"])
             assert same(replay.state_dict(), before.state_dict())
             assert torch.equal(replay.frames.image[: replay.count], before.frames.image[: before.count])
@@ -212,14 +220,14 @@ def test_a_saved_buffer_comes_back_whole_and_goes_on(tmp_path_factory, settings,
 
 def test_rewarded_transitions_stay_with_the_given_chances():
     world, task = world_and_task(1, 1, 1, 4000, (0.7, 0.4), 0, 0)
-    replay = Replay(task.args, task, CPU)
+    replay = replay_for(task)
     replay.start(world.reset())
     while replay.count < replay.size:
         replay.add(*world.step())
-    first_lap = replay.arrays()
+    first_lap = export(replay)
     while replay.count < 2 * replay.size - 2:
         replay.add(*world.step())
-    stayed = np.isin(first_lap["actions"], replay.arrays()["actions"])
+    stayed = np.isin(first_lap["actions"], export(replay)["actions"])
     shares = [stayed[np.sign(first_lap["returns"]) == sign].mean() for sign in (1, -1, 0)]
     assert shares == pytest.approx([0.7, 0.4, 0], abs=0.05)
 

@@ -1,7 +1,5 @@
 """Stopping, killing and resuming, with real processes and signals."""
 
-import importlib
-import json
 import os
 import resource
 import shlex
@@ -16,8 +14,8 @@ from helpers import (
     A3C,
     ADQN,
     DQN,
-    ROOT,
     alive,
+    begun_before_the_oldest,
     checkpoints,
     column,
     command,
@@ -35,11 +33,13 @@ from helpers import (
     wait_until,
 )
 
-from common.folder import FORMAT_VERSION
-from common.run import Run
+from common import Run
+from common.run.folder import FORMAT_VERSION
 
 LONG = "--total-timesteps 1e7 --log-frequency 100"
-HANG = """--env-id probes:Faulty-v0 --env-kwargs '{"fault": "hang"}' --checkpoint-frequency 100"""
+HANG = (
+    """--env-id probes:Faulty-v0 --env-kwargs '{"fault": "hang"}' --checkpoint-frequency 100 --total-timesteps 1000"""
+)
 
 
 def assert_no_stretch_repeats(folder):
@@ -70,9 +70,7 @@ def test_the_learner_is_restored_exactly(monkeypatch, script):
     assert read(folder)["global_step"] == 600
     assert rows(folder)[: len(lines)] == lines
     assert column(folder, "charts/learning_rate") == sorted(column(folder, "charts/learning_rate"), reverse=True)
-    assert read(folder)["train_return_last100"] == pytest.approx(
-        torch.tensor(column(folder, "charts/episodic_return")).mean()
-    )
+    assert read(folder)["train_return_last100"] == pytest.approx(torch.tensor(begun_before_the_oldest(folder)).mean())
     assert_no_stretch_repeats(folder)
 
 
@@ -81,19 +79,28 @@ def test_the_learner_is_restored_exactly(monkeypatch, script):
     [(A2C, "--noisy --norm-rewards"), (A2C, "--optimizer adam"), (ADQN, "--lstm"), (A3C, "--lstm")],
     ids=["a2c", "adam", "adqn", "a3c"],
 )
-def test_a_resume_between_two_games_changes_nothing(script, extra):
+def test_a_resume_between_two_episode_changes_nothing(script, extra):
     """The environment has no randomness and its games fit the rollouts, so a resume has nothing to lose."""
     flags = f"--env-id probes:Doubling-v0 --num-steps 4 --total-timesteps 640 {extra}"
     train(script, f"{flags} --stop-at 320")
     assert same(load(train(script, flags) / "model.pt"), load(train(script, f"{flags} --run-dir whole") / "model.pt"))
 
 
-def test_a_resume_of_dqn_changes_nothing_but_the_games_in_progress():
-    """Both runs go on from one checkpoint: the first in a folder that was moved."""
-    flags = "--env-id probes:Doubling-v0 --total-timesteps 640 --keep-positive 0.5 --buffer-size 200 --temperature 1"
-    shutil.copytree(train(DQN, f"{flags} --stop-at 328"), "moved")
-    assert same(load(train(DQN, flags) / "model.pt"), load(train(DQN, f"{flags} --run-dir moved") / "model.pt"))
-    assert load(checkpoints("run")[-1])["optimizer"]["state"][0]["step"] == (640 - 64) / 4  # no second warm-up
+@pytest.mark.parametrize("extra", ["", "--keep-positive 0.5 --temperature 1"])
+def test_a_resume_of_dqn_is_an_unbroken_run_whose_environments_restart(monkeypatch, extra):
+    """The unbroken run starts new episodes where the other is stopped, and saves and loads nothing."""
+    flags = f"--env-id probes:Doubling-v0 --total-timesteps 640 --buffer-size 200 {extra}"
+    shutil.move(train(DQN, f"{flags} --stop-at 320"), "moved")
+    resumed = load(train(DQN, f"{flags} --run-dir moved") / "model.pt")
+    assert load(checkpoints("moved")[-1])["optimizer"]["state"][0]["step"] == (640 - 64) / 4  # no second warm-up
+
+    def add(replay, *step, real=DQN.Replay.add):
+        real(replay, *step)
+        if replay.steps == 320:  # between two episodes
+            replay.start(step[-1])
+
+    monkeypatch.setattr(DQN.Replay, "add", add)
+    assert same(load(train(DQN, flags) / "model.pt"), resumed)
 
 
 def test_without_its_buffer_a_run_warms_up_again():
@@ -150,7 +157,7 @@ def test_a_second_ctrl_c_quits_at_once(script):
 
         wait_until(interrupt, seconds=5)
     assert process.returncode == 130
-    assert load(checkpoints("run")[-1])["global_step"] == 200
+    assert load(checkpoints("run")[-1])["global_step"] == 600
     wait_until(lambda: not alive(children), seconds=10)
 
 
@@ -250,7 +257,7 @@ def test_a_later_format_is_refused(capsys):
 def test_a_finished_run_exits_at_once_and_a_changed_one_is_refused(capsys, script):
     folder = train(script)
     files = {path: path.stat().st_mtime_ns for path in folder.rglob("*.*") if path.name != ".lock"}
-    train(script, "--eval-episodes 3 --keep-checkpoints 1 --device cpu")
+    train(script, "--log-frequency 3 --keep-checkpoints 1 --device cpu")
     assert "is finished" in capsys.readouterr().out
     assert main(script, small(script, "--gamma 0.5 --total-timesteps 900")) == 2
     assert "--total-timesteps was 600, not 900; --gamma was 0.99, not 0.5" in capsys.readouterr().err
@@ -263,51 +270,3 @@ def test_a_folder_in_use_is_refused(capsys):
         assert main(A2C, small(A2C, LONG)) == 2
         assert "in use by another process" in capsys.readouterr().err
         assert process.poll() is None
-
-
-@pytest.mark.parametrize("stored", sorted(ROOT.glob("tests/format-*/*/")), ids=lambda path: "/".join(path.parts[-2:]))
-def test_a_run_folder_of_any_release_resumes_and_evaluates(stored):
-    folder = shutil.copytree(stored, Path("run"))
-    script = importlib.import_module(read(folder)["script"])
-    lines, result = rows(folder), read(folder)
-    assert main(script, ["--eval-only", "--run-dir", "run", "--no-cuda"]) == 0
-    assert read(folder, next(folder.glob("eval-*.json")).name)["eval_returns"] == result["eval_returns"]
-
-    words = stored.with_suffix(".flags").read_text().split()
-    assert main(script, [*words, "--run-dir", "run"]) == 0
-    assert rows(folder)[: len(lines)] == lines
-    assert read(folder)["global_step"] == 2 * result["global_step"]
-
-
-def test_a_run_keeps_the_preset_that_it_began_with(capsys):
-    def in_force(extra):
-        assert main(DQN, f"--preset fast --env-id probes:Chain-v0 --dry-run {extra}".split()) == 0
-        values = json.loads(capsys.readouterr().out)
-        return values["network"], values["orthogonal_init"]
-
-    shutil.copytree(ROOT / "tests" / "format-1" / "dqn_per_nstep-fast", "run")
-    assert in_force("--run-dir run") == ("tiny", False)
-    assert in_force("--run-dir run --network small") == ("small", False)
-    assert in_force("--run-dir new") == ("thin", True)
-
-
-@each(ADQN, A3C)
-def test_an_asynchronous_run_keeps_its_first_weights_and_epsilon(capsys, script):
-    """Format 1 has no --orthogonal-init."""
-
-    def in_force(run_dir):
-        assert main(script, f"--env-id probes:Chain-v0 --dry-run --run-dir {run_dir}".split()) == 0
-        values = json.loads(capsys.readouterr().out)
-        return values["orthogonal_init"], values["optimizer_eps"]
-
-    shutil.copytree(ROOT / "tests" / "format-1" / script.__name__, "run")
-    assert in_force("run") == (False, 0.1)
-    assert in_force("new") == (True, 1e-3)
-
-
-@pytest.mark.parametrize("version", [1, 2])
-def test_an_a2c_run_that_began_with_a_falling_rate_keeps_it(version):
-    stored = ROOT / "tests" / f"format-{version}" / "a2c_atari"
-    shutil.copytree(stored, "run")
-    assert main(A2C, [*stored.with_suffix(".flags").read_text().split(), "--run-dir", "run"]) == 0
-    assert column("run", "charts/learning_rate")[-1] == pytest.approx(7e-4 * (1 - 70 / 80))

@@ -16,6 +16,7 @@ from helpers import (
     A3C,
     ADQN,
     DQN,
+    begun_before_the_oldest,
     checkpoints,
     column,
     command,
@@ -31,8 +32,8 @@ from helpers import (
     train,
 )
 
-from common import device, envs, flags, machine
-from common.task import Task
+from common import Task, device, flags, machine
+from common.envs import vector
 
 BREAKOUT = "--env-id BreakoutNoFrameskip-v4 --network thin"
 
@@ -41,7 +42,15 @@ BREAKOUT = "--env-id BreakoutNoFrameskip-v4 --network thin"
 def test_the_run_folder(capsys, script):
     folder = train(script, "--eval-episodes 3 --log-frequency 200 --seed 7")
     config, result = read(folder, "config.json"), read(folder)
-    assert config.keys() == flags.traits(script.Args).keys() | {"script", "format_version", "versions", "git_commit"}
+    assert config.keys() == flags.hints(script.Args).keys() | {
+        "script",
+        "format_version",
+        "versions",
+        "git_commit",
+        "given_flags",
+        "free_flags",
+        "protocol",
+    }
     assert config["versions"]["torch"] == torch.__version__
     assert [result[key] for key in ("script", "env_id", "seed", "global_step")] == [
         script.__name__,
@@ -49,7 +58,7 @@ def test_the_run_folder(capsys, script):
         7,
         600,
     ]
-    assert result["train_return_last100"] == fmean(column(folder, "charts/episodic_return"))
+    assert result["train_return_last100"] == pytest.approx(fmean(begun_before_the_oldest(folder)))
     assert column(folder, "charts/episodic_return") == column(folder, "charts/episodic_length")
     assert result["protocol"]["max_episode_steps"] == 500
     assert result["train_seconds"] == rows(folder)[-1]["wall_seconds"] > 0
@@ -59,7 +68,7 @@ def test_the_run_folder(capsys, script):
 
     scores, output = result["eval_returns"], capsys.readouterr().out
     assert (
-        f"mean {fmean(scores):.2f}, std {pstdev(scores):.2f}, min {min(scores):g}, max {max(scores):g} over 3 games"
+        f"mean {fmean(scores):.2f}, std {pstdev(scores):.2f}, min {min(scores):g}, max {max(scores):g} over 3 episodes"
         in output
     )
     assert "stack 1, skip 1, rewards not clipped" in output
@@ -132,13 +141,11 @@ def test_dqn_schedules():
 @each()
 def test_a_loss_that_turns_nan_stops_the_run_and_spares_its_checkpoints(capsys, script):
     """R11."""
-    huge = (
-        """--env-id probes:Faulty-v0 --env-kwargs '{"fault": "huge"}' --checkpoint-frequency 100 --keep-checkpoints 1"""
-    )
+    huge = """--env-id probes:Faulty-v0 --env-kwargs '{"fault": "huge"}' --total-timesteps 1000 --checkpoint-frequency 100 --keep-checkpoints 1"""
     assert main(script, small(script, huge)) == 1
     assert "training diverged" in capsys.readouterr().err
     (kept,) = map(load, checkpoints("run"))
-    assert kept["global_step"] == 200
+    assert kept["global_step"] == 600
     assert all(weights.isfinite().all() for weights in kept["network"].values())
     assert not any(Path("run", name).exists() for name in ("model.pt", "result.json"))
 
@@ -146,7 +153,12 @@ def test_a_loss_that_turns_nan_stops_the_run_and_spares_its_checkpoints(capsys, 
 @each(DQN, A3C)
 @pytest.mark.parametrize("source", ["reward", "observation"])
 def test_a_nan_from_the_environment_is_named(capsys, script, source):
-    assert main(script, small(script, f"""--env-id probes:Faulty-v0 --env-kwargs '{{"fault": "{source}"}}'""")) == 1
+    assert (
+        main(
+            script, small(script, f"""--env-id probes:Faulty-v0 --env-kwargs '{{"fault": "{source}"}}' --num-envs 2""")
+        )
+        == 1
+    )
     (line,) = capsys.readouterr().err.splitlines()
     assert "probes:Faulty-v0" in line and source in line and "NaN" in line
 
@@ -168,14 +180,14 @@ def test_a_cost_reaches_its_target_from_above():
     assert read(train(DQN, f"{flags} --target-return 5"))["global_step"] == 40
 
 
-def test_evaluation_does_not_favour_short_games():
+def test_evaluation_does_not_favour_short_episode():
     scores = read(train(A2C, "--env-id probes:Lottery-v0 --total-timesteps 20 --eval-episodes 25"))["eval_returns"]
-    lengths = [np.random.default_rng(seed).integers(1, 60) for seed in envs.seeds(10, 1, envs.EVALUATION)]
+    lengths = [np.random.default_rng(seed).integers(1, 60) for seed in vector.seeds(10, 1, vector.EVALUATION)]
     assert scores == np.repeat(lengths, [3] * 5 + [2] * 5).tolist()
 
 
 def test_evaluation_of_an_endless_task_ends(monkeypatch):
-    monkeypatch.setattr(envs, "ENDLESS_GAME_STEPS", 70)
+    monkeypatch.setattr(vector, "ENDLESS_EPISODE_STEPS", 70)
     folder = train(A2C, "--env-id probes:Constant-v0 --eval-episodes 1")
     assert read(folder)["eval_returns"] == [70]
     assert not column(folder, "charts/episodic_return")
@@ -193,7 +205,9 @@ def test_eval_only_repeats_the_evaluation_and_changes_nothing(script):
     before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
     assert main(script, ["--eval-only", "--run-dir", "run"]) == 0
     (report,) = folder.glob("eval-*.json")
-    assert read(folder, report.name).items() <= read(folder).items()
+    again = read(folder, report.name)
+    assert (again.pop("env_kwargs"), again.pop("changed_flags")) == ({}, {})
+    assert again.items() <= read(folder).items()
     assert all(path.read_bytes() == content for path, content in before.items())
 
 
@@ -240,7 +254,7 @@ def frames_of(path):
     return np.array(frames)
 
 
-def test_videos_are_whole_games_in_colour():
+def test_videos_are_whole_episodes_in_colour():
     folder = train(A2C, f"{BREAKOUT} --total-timesteps 20 --eval-episodes 11 --max-episode-steps 30 --capture-video")
     videos = sorted(folder.glob("videos/*.webm"))
     assert [frames_of(path).shape for path in videos] == [(30, 210, 160, 3)] * 2
@@ -248,15 +262,15 @@ def test_videos_are_whole_games_in_colour():
     assert frames_of(videos[0])[0, 60, 80] == pytest.approx([200, 72, 72], abs=15)  # the top row of bricks is red
 
 
-def test_the_video_shows_the_game_that_the_agent_plays():
-    games = make_envs("--env-id ALE/Breakout-v5 --no-grayscale", count=2, film=True)
-    games.reset()
+def test_the_video_shows_the_episode_that_the_agent_plays():
+    envs = make_envs("--env-id ALE/Breakout-v5 --no-grayscale", count=2, record=True)
+    envs.reset()
     ended = 0
     for actions in torch.randint(4, (500, 2), generator=torch.Generator().manual_seed(0)):
-        now = games.step(actions)
-        ended += now.first[0]
+        timestep = envs.step(actions)
+        ended += timestep.episode_start[0]
         assert np.array_equal(
-            cv2.resize(games.backend.render(), (84, 84), interpolation=cv2.INTER_AREA), now.obs.image[0, -1]
+            cv2.resize(envs.backend.render(), (84, 84), interpolation=cv2.INTER_AREA), timestep.obs.image[0, -1]
         )
     assert ended
 
@@ -280,8 +294,8 @@ def test_auto_precision_follows_the_hardware_and_a_resume_keeps_it(monkeypatch):
 
 
 def test_emulators_that_run_during_the_update_change_nothing(monkeypatch):
-    overlaps, send = set(), envs.Envs.send
-    monkeypatch.setattr(envs.Envs, "send", lambda self, actions: overlaps.add(self.overlap) or send(self, actions))
+    overlaps, send = set(), vector.Envs.send
+    monkeypatch.setattr(vector.Envs, "send", lambda self, actions: overlaps.add(self.overlap) or send(self, actions))
     words = f"{BREAKOUT} --total-timesteps 200 --max-episode-steps 30 --batch-size 8"
     monkeypatch.setattr(Task, "threads", lambda *_: 1)
     for cores in (1, 2):

@@ -30,11 +30,9 @@ from helpers import (
     wait_until,
 )
 
-from common import flags
-from common.envs import TRAINING, Envs, seeds
-from common.observations import Obs
-from common.run import Run
-from common.workers import Workers, share
+from common import Run, command_line
+from common.envs.vector import TRAINING, Envs, seeds
+from common.workers import Workers
 
 TWO = "--num-workers 2 --total-timesteps 1e7 --log-frequency 100"
 
@@ -47,19 +45,21 @@ def push_own_bias(args, worker, shared, optimizer):
         while worker.step < worker.index:  # in turn, so that the result is exact
             time.sleep(0.01)
         optimizer.step(shared, local, 0.1)
-        worker.record(1, [])
+        worker.advance(1, [])
         while worker.step < 2:
             time.sleep(0.01)
 
 
 @each(ADQN, A3C)
 def test_both_workers_reach_the_shared_weights_and_statistics(script):
-    args = flags.parse(script.Args, small(script, "--total-timesteps 2 --optimizer-decay 0.75 --optimizer-eps 0.1"), {})
-    with Run(args) as training:
+    args = command_line.parse(
+        script.Args, small(script, "--total-timesteps 2 --optimizer-decay 0.75 --optimizer-eps 0.1")
+    )
+    with Run(args, script.make_env) as training:
         shared, workers = torch.nn.Linear(1, 2), Workers(training, 2)
         torch.nn.init.zeros_(shared.bias)
         optimizer = script.SharedRMSProp(args, shared)
-        share(shared, optimizer)
+        workers.share(shared, optimizer)
         training.start(shared)
         workers.train(push_own_bias, shared, optimizer)
     assert optimizer.squares[1].tolist() == [0.75 * 0.25 * 4, 0.25 * 9]
@@ -96,8 +96,8 @@ def test_the_decay_of_epsilon_can_start_late():
     assert epsilons[-1] == pytest.approx(0.1)
 
 
-class OneSegment:
-    """Stands where a worker's link to its parent does, so that the real `work` runs here for one update."""
+class OneRollout:
+    """Stands where a worker's link to its parent does, so that the real `worker_loop` runs here for one update."""
 
     step, env_ids = 0, range(2)
 
@@ -107,7 +107,7 @@ class OneSegment:
     def running(self):
         return not self.metrics
 
-    def record(self, steps, games):
+    def advance(self, steps, episodes):
         pass
 
 
@@ -115,14 +115,14 @@ def replayed(network, steps):
     """A naive pass over one episode of Doubling-v0 from a blank memory: the last layer's input at each step."""
     hidden, state = [], None
     for t in range(steps):
-        features = network.core.trunk(Obs(None, torch.full((1, 1, 1), float(t))))
+        features = network.core.trunk(torch.full((1, 1), float(t)))
         state = network.core.lstm(features, state)
         hidden.append(state[0][0])
     return torch.stack(hidden)
 
 
 @each(ADQN, A3C)
-def test_an_lstm_starts_afresh_inside_a_segment(monkeypatch, script):
+def test_an_lstm_starts_afresh_inside_a_rollout(monkeypatch, script):
     """M12. Six steps: an episode of four that is truncated, and two of the next."""
     task = task_for(
         script, """--env-id probes:Doubling-v0 --env-kwargs '{"truncate": true}' --lstm --num-steps 6 --num-envs 2"""
@@ -136,27 +136,29 @@ def test_an_lstm_starts_afresh_inside_a_segment(monkeypatch, script):
 
     if script is A3C:
         values = network.critic(hidden)
-        script.work(task.args, OneSegment(task), network, optimizer)
-        ((rollout, bootstrap, *_),) = seen
-        assert torch.allclose(rollout.values, values[order], atol=1e-6)
-        assert torch.allclose(torch.stack([rollout.last_values[3], bootstrap]), values[[4, 2]], atol=1e-6)
+        script.worker_loop(task.args, OneRollout(task), network, optimizer)
+        ((rollout, learnt, bootstrap, *_),) = seen
+        assert torch.allclose(learnt, values[order], atol=1e-6)
+        assert torch.allclose(torch.stack([rollout.final_values[3], bootstrap]), values[[4, 2]], atol=1e-6)
     else:
         q, targets = network.actions(hidden)[order], other.actions(replayed(other, 5)).amax(1, keepdim=True)
-        script.work(task.args, OneSegment(task), network, script.Target(other), optimizer)
+        learnt, mse_loss = [], script.F.mse_loss
+        monkeypatch.setattr(script.F, "mse_loss", lambda q, returns: learnt.append(q) or mse_loss(q, returns))
+        script.worker_loop(task.args, OneRollout(task), network, script.Target(other), optimizer)
         ((rollout, _),) = seen
-        assert ((rollout.q[:, :, None] - q[:, None]).abs().amin(2) < 1e-6).all()
+        assert torch.allclose(learnt[0], q.gather(1, rollout.actions), atol=1e-6)
         assert torch.allclose(rollout.next_values[[3, 5]], targets[[4, 2]], atol=1e-6)
     assert optimizer.squares[-5].any()  # the LSTM has had a gradient
 
 
 @each(ADQN, A3C)
-def test_evaluation_starts_each_game_with_a_blank_memory(monkeypatch, script):
+def test_evaluation_starts_each_episode_with_a_blank_memory(monkeypatch, script):
     task = task_for(script, "--env-id probes:Doubling-v0 --lstm")
-    network, games, outputs = network_class(script)(task.args, task), Envs(task, seeds(1, 0)), []
+    network, envs, outputs = network_class(script)(task.args, task), Envs(task, seeds(1, 0)), []
     network.register_forward_hook(lambda _, __, output: outputs.append(output[0]))
-    (play, _), now = network.policy(), games.reset()
+    (play, _), timestep = network.policy(), envs.reset()
     for _ in range(8):
-        now = games.step(play(now.obs, now.first))
+        timestep = envs.step(play(timestep))
     assert same(outputs[:4], outputs[4:])
 
 
@@ -193,6 +195,7 @@ def test_a_worker_that_is_killed_ends_the_run(script):
         workers[1].kill()
         _, errors = process.communicate(timeout=10)
     assert (process.returncode, errors) == (1, "error: worker 1 was killed by SIGKILL\n")
+    assert load(checkpoints("run")[-1])["global_step"] >= 100
     assert not alive(workers)
 
 

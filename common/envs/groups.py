@@ -58,7 +58,7 @@ class Group:
             return *self.task.layout.blank(0), []
         try:
             starts = [self.envs[i].reset(seed=self.seeds.pop(i, None)) for i in mask.nonzero()[0].tolist()]
-            return *self.task.layout.read([obs for obs, _ in starts]), [info for _, info in starts]
+            return *self.task.layout.read([obs for obs, _ in starts]), [dict(info) for _, info in starts]
         except (Exception, SystemExit) as error:
             raise blame(self.task.args.env_id, error) from error
 
@@ -71,7 +71,7 @@ class Group:
                 if not math.isfinite(reward):
                     raise Misdescribed("gave a reward of NaN or infinity")
                 observations.append(observation)
-                infos.append(dict(info) if terminated or truncated else info)  # a reset may write over it
+                infos.append(dict(info))  # which the environment may write over
                 outcomes.append((reward, bool(terminated), bool(truncated)))
             rewards, ends, cuts = np.array(outcomes).T
             return *self.task.layout.read(observations), infos, rewards, ends > 0, cuts > 0
