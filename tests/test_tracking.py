@@ -38,8 +38,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from wandb.proto import wandb_internal_pb2
 from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 
-from common import flags, tracking
-from common.run import Run
+from common import Run, command_line
+from common.run import settings, tracking
 
 
 @pytest.fixture(autouse=True)
@@ -111,7 +111,8 @@ def test_a_sweep_file_runs_as_an_agent_would_run_it(monkeypatch, script):
     assert sweep.keys() == {"program", "method", "metric", "parameters"}
     for end in (0, -1):  # every value at both ends of its range is taken
         assigned = wandb_server.assign(sweep, end)
-        flags.check(flags.parse(script.Args, create_sweep_command_args({"args": assigned})["args"], {}))
+        args = command_line.parse(script.Args, create_sweep_command_args({"args": assigned})["args"])
+        settings.settle(args, script.make_env, None)
 
     assigned = wandb_server.assign(sweep, -1, total_timesteps=2e2, max_episode_steps=10, eval_episodes=1)
     Path("assigned.yaml").write_text(yaml.safe_dump(assigned | {"wandb_version": 1}))
@@ -369,4 +370,4 @@ def test_a_terminal_gets_a_progress_bar(monkeypatch):
         monkeypatch.undo()
     last = os.read(screen, 10_000).decode().split("\r100% ")[-1]
     os.close(screen)
-    assert all(part in last for part in ("600/600 steps", "score ", " steps/s", "00:00 left"))
+    assert all(part in last for part in ("600/600 steps", "return ", " steps/s", "00:00 left"))
