@@ -1,7 +1,7 @@
 """usage: atari-baselines SCRIPT [FLAGS]    train; SCRIPT --help lists the flags
        atari-baselines copy SCRIPT DIR   write a copy of the script and common/ to edit
        atari-baselines grid [FLAGS]      run variants x games x seeds, here or on Slurm
-       atari-baselines report RUNS       write tables and plots from run folders
+       atari-baselines report RUNS       write tables and figures from run folders
 
 SCRIPT is one of: dqn_per_nstep, a2c_atari, adqn_async, a3c_async
 """
@@ -16,6 +16,7 @@ from typing import NoReturn
 
 HERE = Path(__file__).parent
 SCRIPTS = ("dqn_per_nstep", "a2c_atari", "adqn_async", "a3c_async")
+GRID = ("atari-baselines", "grid")
 
 
 def refuse(message: str) -> NoReturn:
@@ -31,18 +32,21 @@ def find(name: str) -> Path:
 
 def copy(script: Path, folder: Path) -> None:
     """A common/ that is already there is shared if it is still as shipped. Nothing is overwritten."""
-    files = {source: folder / source.relative_to(HERE) for source in (script, *(HERE / "common").glob("*.py"))}
+    files = {source: folder / source.relative_to(HERE) for source in (script, *(HERE / "common").rglob("*.py"))}
     try:
         for source, destination in files.items():
             if destination.exists() and destination.read_bytes() != source.read_bytes():
                 refuse(f"{destination} exists and differs; copy to another folder")
-        (folder / "common").mkdir(parents=True, exist_ok=True)
         for source, destination in files.items():
             if not destination.exists():
+                destination.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source, destination)
     except OSError as error:
         refuse(f"cannot copy to {folder}: {error.strerror}")
-    print(f"Copied. Run it with: {shlex.join([sys.executable, str(files[script])])}")
+    copied = str(files[script])
+    variants = ["--variant", "mine", shlex.quote(copied), "--variant", "original", shlex.quote(str(script))]
+    print(f"Copied. Run it with:\n  {shlex.join([sys.executable, copied])}")
+    print(f"Compare it with the original over games and seeds:\n  {shlex.join([*GRID, *variants, '--games', 'Pong'])}")
 
 
 def main() -> None:

@@ -8,30 +8,32 @@ from pathlib import Path
 import numpy as np
 import tyro
 
-from benchmark import plots
-from benchmark.collect import find_runs, read_training, sort_runs
+from benchmark.report import drawing, metrics
+from benchmark.report.comparison import Comparison
+from benchmark.report.figures import Figures
+from benchmark.report.folders import Run, find_runs
+from benchmark.report.variants import sort_runs
 
 RESULTS = Path(__file__).parent / "results"
 POINTS = 50
+SMOOTHING = metrics.Smoothing(share=1 / POINTS, min_episodes=10)
 
 
 def keep(run_dir: Path, kept: Path) -> None:
-    """A point of the curve is the mean of the training games that ended in a fiftieth of the run."""
+    """A point of the curve is the mean step and return of the training episodes of a fiftieth of the run."""
+    run = Run(run_dir, *(json.loads((run_dir / name).read_text()) for name in ("config.json", "result.json")))
+    columns = metrics.read_metrics(run)
+    starts = metrics.place_episodes(columns, run.steps)
+    stretches = starts * POINTS // run.steps
     kept.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(run_dir / "result.json", kept / "result.json")
-    config = json.loads((run_dir / "config.json").read_text()) | {"run_dir": None}
-    (kept / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    (kept / "config.json").write_text(json.dumps(run.config | {"run_dir": None}, indent=2) + "\n")
     with (kept / "curve.csv").open("w") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(["global_step", "mean_score", "games"])
-        for step, _, score, games in read_training(run_dir, POINTS).curve:
-            writer.writerow([round(step), round(score, 3), round(games)])
-
-
-def read_curve(kept: Path) -> np.ndarray:
-    """As the plots take it: steps, seconds and scores. The seconds are not kept."""
-    steps, scores, _ = np.loadtxt(kept / "curve.csv", delimiter=",", skiprows=1, ndmin=2).T
-    return np.array([steps, np.zeros_like(steps), scores]).T
+        for stretch in np.unique(stretches[~np.isnan(stretches)]):
+            rows = stretches == stretch
+            writer.writerow([round(starts[rows].mean()), round(columns[metrics.RETURN][rows].mean(), 3), rows.sum()])
 
 
 def main(name: str, run_dirs: list[Path], /) -> None:
@@ -40,15 +42,13 @@ def main(name: str, run_dirs: list[Path], /) -> None:
         keep(run_dir, RESULTS / name / run_dir.name)
     runs, left_out = find_runs(RESULTS / name)
     for run in runs:
-        run.label = f"{run.result['script']}, {run.config['preset']}"
-    variants, repeats = sort_runs(runs, set())
-    for note in [note for _, note in left_out] + repeats:
+        run.label = f"{run.config['script']}, {run.config['preset']}"
+    variants, repeats = sort_runs([run for run in runs if not run.flaw()], set(), pool_code=True)
+    logs = {run: metrics.read_log(run, SMOOTHING) for run in runs}
+    figures = Figures(variants, Comparison([]), logs, SMOOTHING, ())
+    for note in [note for _, note in left_out] + repeats + figures.notes:
         print(f"Not plotted: {note}")
-    curves: plots.Curves = {}
-    for variant in variants:
-        for seeds in variant.games.values():
-            curves.setdefault(seeds[0].result["env_id"], {})[variant.name] = [read_curve(run.path) for run in seeds]
-    plots.draw(curves, "steps", [RESULTS / f"{name}.png"])
+    drawing.save(figures.plots["curves-steps"], [variant.name for variant in variants], [RESULTS / f"{name}.png"])
 
 
 if __name__ == "__main__":

@@ -9,27 +9,30 @@ import numpy as np
 import tyro
 from stable_baselines3 import DQN
 
-from benchmark import peer, plots, runs
-from benchmark.collect import read_training
-from common import folder
+from benchmark import peer, runs
+from benchmark.report import drawing, figures, metrics
+from benchmark.report.folders import find_runs
+
+SMOOTHING = metrics.Smoothing(share=0.025, min_episodes=1)
 
 
 def peer_curve(env_id: str, seconds: float) -> np.ndarray:
-    """The step, seconds and score of each whole training game, on the Zoo's schedule of 10M steps."""
+    """The step, seconds and return of each training episode, on the Zoo's schedule of 10M steps."""
     with tempfile.TemporaryDirectory() as logs:
         policy, envs = peer.make_envs(env_id, 1, monitor_dir=logs)
         model = DQN(policy, envs, seed=1, device="cpu", **peer.ZOO_DQN)
         started = time.perf_counter()
         model.learn(10_000_000, callback=lambda *_: time.perf_counter() - started < seconds)
         envs.close()
-        scores, frames, times = np.loadtxt(Path(logs, "0.monitor.csv"), delimiter=",", skiprows=2, ndmin=2).T
-    return np.array([frames.cumsum() // 4, times, scores]).T
+        returns, frames, times = np.loadtxt(Path(logs, "0.monitor.csv"), delimiter=",", skiprows=2, ndmin=2).T
+    return np.array([frames.cumsum() // 4, times, returns]).T
 
 
 def main(run_dirs: list[Path], /, out: Path) -> None:
     """Train the peer on the game of RUN_DIRS, which are seeds of one command, and write OUT.png and OUT.csv."""
-    config = folder.read_json(run_dirs[0] / "config.json") or {}
-    ours = [read_training(path, points=40).curve[:, :3] for path in run_dirs]
+    seeds_of_ours = [run for path in run_dirs for run in find_runs(path.resolve())[0]]
+    config = seeds_of_ours[0].config
+    ours = [metrics.read_log(run, SMOOTHING).curves[metrics.RETURN] for run in seeds_of_ours]
     curves = {
         f"{config['script']}.py --preset {config['preset']}": ours,
         "Stable-Baselines3 DQN, RL Zoo settings": [peer_curve(config["env_id"], max(run[-1, 1] for run in ours))],
@@ -39,7 +42,10 @@ def main(run_dirs: list[Path], /, out: Path) -> None:
         writer.writerow(["system", "run", "global_step", "wall_seconds", "score"])
         for name, seeds in curves.items():
             writer.writerows([name, run, *point] for run, curve in enumerate(seeds) for point in curve.round(1))
-    plots.draw({config["env_id"]: curves}, "time", [Path(f"{out}.png")])
+    lines = {name: figures.band(seeds, figures.SECONDS) for name, seeds in curves.items()}
+    panels = {config["env_id"]: {name: line._replace(x=line.x / 60) for name, line in lines.items()}}
+    plot = drawing.Curves(panels, "Training time (minutes)", "Training return", figures.OVER_SEEDS)
+    drawing.save(plot, list(lines), [Path(f"{out}.png")])
     print(f"{runs.machine()}; wrote {out}.png")
 
 

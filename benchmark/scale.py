@@ -21,6 +21,7 @@ from benchmark.runs import last_step, wait_for_step
 DQN = "dqn_per_nstep.py --no-cuda --eval-episodes 0 --exploration-fraction 0 --log-frequency 200"
 LARGE = f"{DQN} --buffer-size 1020000 --learning-starts 1100000"
 SMALL = f"{DQN} --buffer-size 102000 --learning-starts 110000"
+RETURN, EVALUATION = "charts/episodic_return", "eval/return_mean"
 
 
 def gigabytes(process: subprocess.Popen[str], measure: str) -> float:
@@ -90,25 +91,32 @@ def workers() -> None:
 
 
 def report() -> None:
-    """The time for a report on 57 games x 5 seeds x 2 variants: one short run's files, stretched to 10M steps."""
+    """The time for a report on 57 games x 5 seeds x 2 variants: one short run's files, stretched to 10M steps.
+
+    They have Dopamine's protocol and evaluation curves, so that every figure is drawn.
+    """
     with tempfile.TemporaryDirectory() as name:
         short, root = Path(name, "short"), Path(name, "runs")
-        line = "a2c_atari.py --total-timesteps 80 --eval-episodes 1 --max-episode-steps 4"
-        runs.finish(runs.start(runs.command(line, short)))
+        line = "a2c_atari.py --env-id ALE/Pong-v5 --no-terminal-on-life-loss --total-timesteps 80 --eval-episodes 1"
+        runs.finish(runs.start(runs.command(f"{line} --max-episode-steps 4", short)))
         config, result = (json.loads((short / file).read_text()) for file in ("config.json", "result.json"))
-        game_row, losses = runs.rows(short, "charts/episodic_return")[0], runs.rows(short, "charts/SPS")[0]
-        metrics = "".join(  # a game every 500 steps, and the losses every 1,000
-            json.dumps(row | {"global_step": step, "wall_seconds": step / 999}) + "\n"
-            for step in range(500, 10_000_001, 500)
-            for row in [game_row | {"charts/episodic_return": step**0.3}, *([] if step % 1000 else [losses])]
-        )
+        result["protocol"]["max_episode_steps"] = 27_000
+        episode, losses, evaluation = (runs.rows(short, key)[0] for key in (RETURN, "charts/SPS", EVALUATION))
+        rows = []
+        for step in range(500, 10_000_001, 500):
+            began = dict.fromkeys(("episode/start", "episode/oldest_running"), max(0, step - 8000))
+            due = [episode | began | {RETURN: step**0.3}, *[losses] * (step % 1000 == 0)]
+            due += [evaluation | {EVALUATION: step**0.3}] * (step % 500_000 == 0)
+            rows += [row | {"global_step": step, "wall_seconds": step / 999} for row in due]
+        metrics = "".join(json.dumps(row) + "\n" for row in rows)
+        (stretched := Path(name, "metrics.jsonl")).write_text(metrics)
         for label, game, seed in itertools.product("AB", SETS["atari57"], range(5)):
             (folder := root / label / game / str(seed)).mkdir(parents=True)
-            own = {"exp_name": label, "env_id": f"{game}NoFrameskip-v4", "seed": seed, "total_timesteps": 10**7}
+            own = {"exp_name": label, "env_id": f"ALE/{game}-v5", "seed": seed, "total_timesteps": 10**7}
             (folder / "config.json").write_text(json.dumps(config | own))
-            ending = {"global_step": 10**7, "eval_returns": [100.0 * seed] * 30}
+            ending = {"global_step": 10**7, "eval_returns": [100.0 * seed] * 30, "eval_truncated": 0}
             (folder / "result.json").write_text(json.dumps(result | own | ending))
-            (folder / "metrics.jsonl").write_text(metrics)
+            (folder / "metrics.jsonl").hardlink_to(stretched)
         seconds = runs.seconds([sys.executable, "-m", "benchmark.report", str(root)], cwd=runs.ROOT)
         print(f"570 runs, {570 * len(metrics) / 1e9:.1f} GB of metrics: {seconds:.1f} s")
 

@@ -8,16 +8,20 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import DQN, ROOT, alive, checkpoints, column, read, run, started, wait_for_step, wait_until
+from helpers import A2C, DQN, ROOT, alive, checkpoints, column, read, run, started, wait_for_step, wait_until
+from made_up_runs import records
 
-from benchmark import grid, plan, queues
+import cli
 from benchmark.games import SETS, atari_game
+from benchmark.grid import earlier, plan, queues
+from benchmark.grid import main as grid
+from benchmark.report.folders import last_step
 from common import machine
-from common.errors import Refused
-from common.task import find_task
+from common.errors import UsageError
 
 GRID = [sys.executable, "-m", "benchmark.grid"]
 QUICK = "--no-cuda --hidden-size 16 --eval-episodes 2 --log-frequency 100"
+SHORT = f"{QUICK} --total-timesteps 800"
 ODD = "n=3; $(touch oops) & 'x'"
 
 
@@ -26,6 +30,11 @@ def importable(monkeypatch, own_folder):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
 
 
+def cartpole(line, *seeds, **options):
+    return grid.main([("a", line)], ["CartPole-v1"], seeds, Path("grid"), Path("out"), **options)
+
+
+@pytest.mark.slow
 def test_a_grid_that_is_stopped_goes_on_and_writes_its_report(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     shutil.copytree(ROOT / "common", "my paper/common")
@@ -57,18 +66,91 @@ def test_a_grid_that_is_stopped_goes_on_and_writes_its_report(monkeypatch):
     assert "4 runs, of which 4 are finished" in run([*words, "--dry-run"]).stdout
 
 
+@pytest.mark.slow
 def test_a_failed_run_is_listed_and_stops_no_other(capsys):
-    good = f"a2c_atari {QUICK} --total-timesteps 800"
+    good = f"a2c_atari {SHORT}"
     variants = [("bad", f"{good} --learning-rate 1e30 --max-grad-norm inf"), ("good", good)]
     assert grid.main(variants, ["CartPole-v1"], (1,), Path("grid")) == 1
     output, errors = capsys.readouterr()
     assert "Failed: bad, CartPole-v1, seed 1: exit status 1; error: training diverged" in errors
     assert "seed-1 is unfinished" in output and read("grid/good/CartPole-v1/seed-1")["global_step"] == 800
 
-    assert grid.main([("good", f"{good} --gamma 0.5")], ["CartPole-v1"], (1,), Path("grid")) == 1
-    assert "--gamma was 0.99, not 0.5" in capsys.readouterr().err
+
+@pytest.mark.slow
+def test_a_mended_script_never_gets_the_old_codes_table():
+    """W1."""
+    cli.copy(Path(A2C.__file__), Path("paper"))
+    script, first = Path("paper/a2c_atari.py"), Path("grid/a/CartPole-v1/seed-1")
+    assert cartpole(f"{script} {SHORT}", 1) == 0
+    script.write_text(script.read_text() + "\n# A comment is no other code.\n")
+    assert cartpole(f"{script} {SHORT}", 1, dry_run=True) == 0
+    (old,) = (row["code"] for row in records("seeds.csv"))
+
+    script.write_text(script.read_text().replace("\ndef train(", "\nMENDED = True\n\n\ndef train("))
+    with pytest.raises(UsageError, match=f"had the code {old}.*--stale rerun.*--stale keep"):
+        cartpole(f"{script} {SHORT}", 2)
+    assert not first.with_name("seed-2").exists()
+
+    assert cartpole(f"{script} {SHORT}", 1, 2, stale="keep") == 0
+    (new,) = {row["code"] for row in records("seeds.csv")} - {old}
+    assert {row["variant"] for row in records("scores.csv")} == {f"a (code={old})", f"a (code={new})"}
+    assert cartpole(f"{script} {SHORT}", 1, 2, stale="keep", pool_code=True) == 0
+    assert [(row["variant"], row["seeds"]) for row in records("scores.csv")] == [("a", "2")]
+
+    before, untouched = read(first), (first.with_name("seed-2") / "result.json").stat().st_mtime_ns
+    assert cartpole(f"{script} {SHORT}", 1, 2, stale="rerun") == 0
+    assert [(row["algorithm"], row["code"]) for row in records("seeds.csv")] == [("a", new)] * 2
+    assert [read(path) for path in Path("grid/.stale").glob("*/a/*/seed-*")] == [before]
+    assert (first.with_name("seed-2") / "result.json").stat().st_mtime_ns == untouched
 
 
+@pytest.mark.slow
+def test_a_finished_grid_refuses_other_training_and_takes_other_evaluation():
+    line, first = f"a2c_atari {SHORT}", Path("grid/a/CartPole-v1/seed-1")
+    assert cartpole(line, 1) == 0
+    with pytest.raises(UsageError, match=r"--gamma was 0.99, not 0.5.*another label"):  # L6
+        cartpole(f"{line} --gamma 0.5", 2, 1)
+    with pytest.raises(UsageError, match="--stop-at"):  # W2
+        cartpole(f"{line} --stop-at 80", 2)
+    assert not first.with_name("seed-2").exists()
+
+    assert cartpole(f"{line} --eval-greedy --eval-episodes 5", 1) == 0  # W11
+    assert [(row["episodes"], row["steps"]) for row in records("seeds.csv")] == [("5", "800")]
+    assert "5 evaluation episodes of its final network (policy: greedy)" in Path("out/method.md").read_text()
+
+
+def test_runs_from_before_code_was_recorded_are_stale():
+    cell = plan.Cell("a", "PongNoFrameskip-v4", 1, ["s"], {"code_hash": "abc"}, Path("grid"))
+    cell.folder.mkdir(parents=True)
+    (cell.folder / "config.json").write_text('{"env_id": "PongNoFrameskip-v4", "git_commit": "1d7667b00"}')
+    with pytest.raises(UsageError, match="had the code commit 1d7667b, and it is now abc"):
+        earlier.check([cell], Path("grid"), None)
+    assert earlier.check([cell], Path("grid"), "rerun") == [cell.folder]
+
+
+@pytest.mark.slow
+def test_a_closed_output_loses_no_run_and_a_hang_up_saves_the_rest():
+    words = [*GRID, "--variant", "short", f"a2c_atari {SHORT}", "--variant", "long", f"a2c_atari {QUICK}"]
+    with started([*words, "--games", "CartPole-v1", "--seeds", "1", "--runs", "grid", "--parallel", "1"]) as process:
+        process.stdout.close()
+        wait_until(lambda: process.poll() is not None or last_step(Path("grid/long/CartPole-v1/seed-1")) >= 200)
+        family = process.children(recursive=True)
+        for member in (process, *family):  # as when ssh drops
+            member.send_signal(signal.SIGHUP)
+        assert (process.wait(60), process.stderr.read(), alive(family)) == (129, "", [])
+    assert Path("grid/short/CartPole-v1/seed-1/finished.txt").exists()
+    assert checkpoints("grid/long/CartPole-v1/seed-1")
+
+
+@pytest.mark.parametrize("command", ["grid", "report"])
+def test_ctrl_c_while_a_command_starts_gives_no_traceback(command):
+    with started([sys.executable, "-X", "importtime", "-m", f"benchmark.{command}", "--help"]) as process:
+        next(line for line in process.stderr if "numpy" in line)
+        process.send_signal(signal.SIGINT)
+        assert ("Traceback" in process.stderr.read(), process.wait()) == (False, 130)
+
+
+@pytest.mark.slow
 def test_runs_save_and_stop_when_the_grid_is_killed():
     words = [*GRID, "--variant", "a", f"a2c_atari {QUICK}", "--games", "CartPole-v1", "--seeds", "1", "--runs", "grid"]
     with started(words) as process:
@@ -82,6 +164,7 @@ def test_runs_save_and_stop_when_the_grid_is_killed():
     assert checkpoints("grid/a/CartPole-v1/seed-1")
 
 
+@pytest.mark.slow
 def test_a_dry_run_prints_commands_and_needs_and_writes_nothing(capsys):
     assert grid.main([(ODD, "dqn_per_nstep.py --n-step 5")], ["atari5", "pong"], (7,), dry_run=True, sticky=True) == 0
     _, *lines, total = capsys.readouterr().out.splitlines()
@@ -93,6 +176,7 @@ def test_a_dry_run_prints_commands_and_needs_and_writes_nothing(capsys):
 
 def test_runs_wait_for_memory_and_share_cores_and_gpus(monkeypatch):
     config = {"num_envs": 1, "weight_bytes": 0, "frame_bytes": 7000, "gpus": 2, "device": None}
+    config["total_timesteps"] = 10**7
     sizes = (10**6, 10**6, 0)
     cells = [plan.Cell("a", "x", i, ["s"], config | {"buffer_size": size}, Path()) for i, size in enumerate(sizes)]
     monkeypatch.setattr(machine, "usable_cores", lambda: 7)
@@ -112,8 +196,8 @@ def test_runs_wait_for_memory_and_share_cores_and_gpus(monkeypatch):
     [
         ([("a", "a2c_atari")], {"games": ["Brekout"]}, "did you mean Breakout"),
         ([("a", "a2c_atari")], {"games": ["Pong", "ALE/Brekout-v5"]}, "did you mean Breakout"),
-        ([("a", "a2c_atari")], {"games": ["Pendulum-v1"]}, "continuous actions"),
-        ([("a", "a2c_atari --gamma 2")], {}, "--gamma must be"),
+        pytest.param([("a", "a2c_atari")], {"games": ["Pendulum-v1"]}, "continuous actions", marks=pytest.mark.slow),
+        pytest.param([("a", "a2c_atari --gamma 2")], {}, "--gamma must be", marks=pytest.mark.slow),
         ([("a", "a2c_atari --seed=3")], {}, "give --seeds"),
         ([("a", "a2c_atari --exp_name 'b")], {}, "No closing quotation"),
         ([("a", "ppo.py")], {}, "no script ppo.py"),
@@ -125,12 +209,14 @@ def test_runs_wait_for_memory_and_share_cores_and_gpus(monkeypatch):
     ],
 )
 def test_bad_input_is_refused_before_any_run(variants, options, cause):
-    with pytest.raises(Refused, match=cause):
+    with pytest.raises(UsageError, match=cause):
         grid.main(variants, **{"games": ["Pong"]} | options)
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_the_57_games_have_ids_that_the_scripts_take():
     ids = plan.env_ids(["atari57", "space_invaders,PONG"], sticky=False)
     assert list(map(atari_game, ids)) == SETS["atari57"]
-    assert find_task(DQN.Args(env_id=ids[SETS["atari57"].index("Surround")])).atari_options["game"] == "surround"
+    surround = ids[SETS["atari57"].index("Surround")]  # for which ale-py has no v4 id
+    assert plan.describe("a", [DQN.__file__], surround)["protocol"]["sticky_actions"] == 0

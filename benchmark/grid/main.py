@@ -6,19 +6,19 @@ import signal
 import sys
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import tyro
 from tqdm import tqdm
 
-from benchmark import command, report
-from benchmark.collect import MANIFEST
-from benchmark.plan import Cell, env_ids, plan
-from benchmark.queues import Local, Slurm
-from benchmark.runs import last_step
-from common import folder
-from common.errors import Refused
+from benchmark.grid import earlier
+from benchmark.grid.plan import Cell, env_ids, plan
+from benchmark.grid.queues import Local, Slurm
+from benchmark.report import main as report
+from benchmark.report.folders import MANIFEST, last_step
+from common.errors import UsageError
 from common.processes import StopRequest
+from common.run import folder
 
 LINE_SECONDS = 60  # between progress lines, when the output is no terminal
 
@@ -70,6 +70,8 @@ def main(
     runs: Path = Path("runs/grid"),
     out: Path | None = None,
     sticky: bool = False,
+    stale: Literal["rerun", "keep"] | None = None,
+    pool_code: bool = False,
     cores_per_run: int | None = None,
     parallel: int | None = None,
     slurm: bool = False,
@@ -86,6 +88,8 @@ def main(
         runs: the folder for the runs
         out: the folder for the report; if None, report/ among the runs
         sticky: play named games with sticky actions, as ALE/NAME-v5
+        stale: what to do with runs that other code made: move them aside and train again, or go on with them
+        pool_code: let the report average runs that different versions of the code made
         cores_per_run: if None, an equal share of this machine's, or 4 on Slurm
         parallel: the most runs at once, on Slurm for each array; if None, as many as cores and memory allow
         slurm: submit job arrays, which requeue on preemption and at the time limit
@@ -95,12 +99,13 @@ def main(
     """
     for name, value, least in (("cores-per-run", cores_per_run, 1), ("parallel", parallel, 1), ("minutes", minutes, 3)):
         if value is not None and value < least:
-            raise Refused(f"--{name} must be {least} or more, not {value}")
+            raise UsageError(f"--{name} must be {least} or more, not {value}")
     if not slurm and (sbatch or minutes != 24 * 60):
-        raise Refused("--sbatch and --minutes have no effect without --slurm")
+        raise UsageError("--sbatch and --minutes have no effect without --slurm")
     root = runs.expanduser().resolve()
     cells = plan(variant, env_ids(games, sticky), list(seeds), root)
-    todo = [cell for cell in cells if not cell.finished()]
+    to_move = earlier.check(cells, root, stale)
+    todo = [cell for cell in cells if cell.folder in to_move or not cell.finished()]
     print(f"# {len(cells)} runs, of which {len(cells) - len(todo)} are finished", flush=True)
     if dry_run:
         for cell in todo:
@@ -111,6 +116,7 @@ def main(
 
     logs = root / ".submitit"
     with folder.lock("--runs", root, f"{logs.name}/lock"), StopRequest() as stop:
+        earlier.move_aside(to_move, root)
         record(cells, root)
         queue = (
             Slurm(todo, logs, cores_per_run, parallel, minutes, list(sbatch))
@@ -122,11 +128,7 @@ def main(
         print(f"Stopped by {signal.Signals(stop.signal).name}. The runs have saved, and the same command goes on.")
         return 128 + stop.signal
     if len(failures) < len(cells):
-        report.main(root, out)
+        report.main(root, out, pool_code=pool_code)
     for failure in failures:
         print(f"Failed: {failure}", file=sys.stderr)
     return 1 if failures else 0
-
-
-if __name__ == "__main__":
-    command.run(main)

@@ -1,6 +1,5 @@
 """The runs of a grid: their commands, folders and needs, all checked before the first one starts."""
 
-import difflib
 import functools
 import hashlib
 import json
@@ -12,14 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ale_py
-import gymnasium as gym
+from benchmark.games import GAMES, SETS, atari_game, game_named, suggest_game
+from benchmark.grid.job import Job
+from common.errors import UsageError
 
-from benchmark.games import SETS, atari_game
-from benchmark.job import Job
-from benchmark.runs import ROOT
-from common.errors import Refused
-
+ROOT = Path(__file__).parents[2]  # where the shipped scripts are
 OWN_FLAGS = {
     "--env-id": "give --games",
     "--seed": "give --seeds",
@@ -31,9 +27,6 @@ OWN_FLAGS = {
 PROCESS_BYTES, WORKER_BYTES, EMULATOR_BYTES = 6e8, 2.5e8, 5e6
 COMPRESSION = 9  # of replay frames on disk: the least over the 57 games, in 300 steps of random play. The median is 74.
 METRICS_BYTES = 1.0  # for each step
-
-gym.register_envs(ale_py)
-GAMES = [spec.name for spec in gym.registry.values() if spec.namespace == "ALE"]
 
 
 @dataclass
@@ -69,7 +62,8 @@ class Cell:
         workers = self.config.get("num_workers", 0)
         processes = PROCESS_BYTES + workers * WORKER_BYTES + self.config["num_envs"] * EMULATOR_BYTES
         weights = (8 + 2 * workers) * self.config["weight_bytes"]
-        return 1.05 * self.config.get("buffer_size", 0) * self.config["frame_bytes"] + processes + weights
+        stored = min(self.config["total_timesteps"], self.config.get("buffer_size", 0))
+        return 1.05 * stored * self.config["frame_bytes"] + processes + weights
 
     @property
     def disk(self) -> float:
@@ -85,7 +79,7 @@ class Cell:
         return Job(words, Path.cwd(), self.folder / "output.log", self.folder / "finished.txt", summary)
 
     def finished(self) -> bool:
-        """Has this very command ended well? Any other goes to the script, which resumes the run or refuses."""
+        """Has this very command ended well? Any other goes to the script, which resumes or evaluates again."""
         job = self.job()
         ended = job.receipt.exists() and (self.folder / "result.json").exists()
         return ended and job.receipt.read_text() == job.summary
@@ -101,19 +95,22 @@ def folder_name(text: str) -> str:
 
 def env_ids(games: list[str], sticky: bool) -> list[str]:
     """A game is a name, a set of names, or a whole id."""
-    known = {name.lower(): name for name in GAMES}
     ids = []
     for word in (word for given in games for word in given.replace(",", " ").split()):
         for game in SETS.get(word.lower(), [word]):
-            if name := known.get(game.lower().replace("_", "")):
+            if name := game_named(game):
                 ids.append(f"ALE/{name}-v5" if sticky else f"{name}NoFrameskip-v4")
-            elif re.search(r":|-v\d+$", game) and atari_game(game) in (None, *GAMES):
+            elif re.search(r":|-v\d+$", game) and atari_game(game) in (None, *GAMES.values()):
                 ids.append(game)
             else:
-                close = difflib.get_close_matches((atari_game(game) or game).lower(), [*known, *SETS], n=1)
-                cure = f"did you mean {known.get(close[0], close[0])}?" if close else "give a name, a set or an id"
-                raise Refused(f"--games: {game} is no Atari game; {cure}")
+                cure = suggest_game(game, "give a name, a set or an id")
+                raise UsageError(f"--games: {game} is no Atari game; {cure}")
     return list(dict.fromkeys(ids))
+
+
+def suite(env_id: str) -> str:
+    """Atari games have the same frames, defaults and code, so what a script says of one holds for all."""
+    return "Atari" if atari_game(env_id) else env_id
 
 
 def read_variant(label: str, command: str) -> list[str]:
@@ -121,15 +118,15 @@ def read_variant(label: str, command: str) -> list[str]:
     try:
         words = shlex.split(command)
     except ValueError as error:
-        raise Refused(f"--variant {label}: {error} in {command}") from None
+        raise UsageError(f"--variant {label}: {error} in {command}") from None
     script, *flags = (words[1:] if words[:1] in (["python"], ["python3"]) else words) or [""]
     file = Path(script.removesuffix(".py") + ".py").expanduser()
     path = next((place.resolve() for place in (file, ROOT / file) if place.is_file()), None)
     if not path:
-        raise Refused(f'--variant {label}: there is no script {file}; the form is --variant LABEL "SCRIPT FLAGS"')
+        raise UsageError(f'--variant {label}: there is no script {file}; the form is --variant LABEL "SCRIPT FLAGS"')
     for flag in flags:
         if cure := OWN_FLAGS.get(flag.partition("=")[0].replace("_", "-")):
-            raise Refused(f"--variant {label} cannot set {flag}: {cure}")
+            raise UsageError(f"--variant {label} cannot set {flag}: {cure}")
     return [str(path), *flags]
 
 
@@ -137,10 +134,10 @@ def describe(label: str, line: list[str], env_id: str) -> dict[str, Any]:
     """The values in force and the sizes, from the script itself."""
     answer = subprocess.run([sys.executable, *line, f"--env-id={env_id}", "--dry-run"], capture_output=True, text=True)
     if answer.returncode:
-        raise Refused(f"--variant {label} on {env_id}: {answer.stderr.strip().removeprefix('error: ')}")
+        raise UsageError(f"--variant {label} on {env_id}: {answer.stderr.strip().removeprefix('error: ')}")
     config: dict[str, Any] = json.loads(next(row for row in answer.stdout.splitlines() if '"frame_bytes"' in row))
     if not config["eval_episodes"]:
-        raise Refused(f"--variant {label} would have no score for the table; raise --eval-episodes above 0")
+        raise UsageError(f"--variant {label} would have no score for the table; raise --eval-episodes above 0")
     return config
 
 
@@ -148,20 +145,20 @@ def plan(variants: list[tuple[str, str]], ids: list[str], seeds: list[int], root
     """Seed by seed, so that a grid that is stopped halfway has covered every game."""
     labels = [label for label, _ in variants]
     if not (labels and ids and seeds):
-        raise Refused('a grid needs at least one --variant LABEL "SCRIPT FLAGS", one game and one seed')
+        raise UsageError('a grid needs at least one --variant LABEL "SCRIPT FLAGS", one game and one seed')
     if len({label.lower() for label in labels}) < len(labels) or not all(label.strip() for label in labels):
-        raise Refused(f"each --variant needs a label of its own, in more than case; these are {labels}")
+        raise UsageError(f"each --variant needs a label of its own, in more than case; these are {labels}")
     if not all(0 <= seed < 2**32 for seed in seeds):
-        raise Refused("--seeds must be from 0 to 4294967295")
+        raise UsageError("--seeds must be from 0 to 4294967295")
     lines = {label: read_variant(label, command) for label, command in variants}
 
     @functools.cache
     def config(label: str, env_id: str) -> dict[str, Any]:
         return describe(label, lines[label], env_id)
 
-    first_game = next(filter(atari_game, ids), "")  # it stands for all: they have the same frames
+    examples = {suite(env_id): env_id for env_id in reversed(ids)}
     return [
-        Cell(label, env_id, seed, line, config(label, first_game if atari_game(env_id) else env_id), root)
+        Cell(label, env_id, seed, line, config(label, examples[suite(env_id)]), root)
         for seed in dict.fromkeys(seeds)
         for env_id in ids
         for label, line in lines.items()

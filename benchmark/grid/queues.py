@@ -15,10 +15,10 @@ import cloudpickle
 import submitit
 from submitit.core.utils import FailedJobError, UncompletedJobError
 
-from benchmark import job
-from benchmark.plan import Cell
+from benchmark.grid import job
+from benchmark.grid.plan import Cell
 from common import machine
-from common.errors import Refused
+from common.errors import UsageError
 
 MOST_REQUEUES = 100  # at the time limit; preemptions are not counted
 LARGEST_ARRAY = 1_000  # Slurm's default limit
@@ -93,9 +93,9 @@ class Slurm:
     ) -> None:
         self.logs, self.stopped, self.asked_at = logs, False, time.monotonic()
         if submitit.SlurmExecutor.affinity() < 0:
-            raise Refused("--slurm needs sbatch and srun, and they are not on the PATH; run it on the cluster")
+            raise UsageError("--slurm needs sbatch and srun, and they are not on the PATH; run it on the cluster")
         if (queued := self.squeue()) is None:
-            raise Refused("--slurm: squeue does not answer; is the cluster up?")
+            raise UsageError("--slurm: squeue does not answer; is the cluster up?")
         earlier = {cell.name: self.note(cell).read_text() for cell in cells if self.note(cell).exists()}
         self.running = {earlier[cell.name]: cell for cell in cells if earlier.get(cell.name) in queued}
 
@@ -137,7 +137,7 @@ class Slurm:
             array = executor.submit_array([cell.job() for cell in cells])
         except FailedJobError as error:
             taken = f". {len(self.running)} jobs are queued, and the next call takes them over" if self.running else ""
-            raise Refused(f"Slurm refused the jobs: {' '.join(str(error).split())}{taken}") from None
+            raise UsageError(f"Slurm refused the jobs: {' '.join(str(error).split())}{taken}") from None
         for cell, submitted in zip(cells, array, strict=True):
             self.note(cell).write_text(submitted.job_id)
             self.running[submitted.job_id] = cell

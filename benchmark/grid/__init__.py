@@ -1,0 +1,1 @@
+"""Variants x games x seeds, here or on Slurm. Start reading at main.py."""

@@ -1,0 +1,3 @@
+from benchmark import command
+
+command.run("benchmark.grid.main")

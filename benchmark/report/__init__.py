@@ -1,0 +1,1 @@
+"""From run folders to the tables, figures and method text of a paper. Start reading at main.py."""
