@@ -329,7 +329,7 @@ def short_and_long_episodes(first_step, resume, pairs):
 
 
 def test_no_training_score_favours_the_short_episodes_that_a_stop_leaves():
-    """W4. Of all logged episodes the mean is 168, and the first to end after each start are all short."""
+    """W4. Of all logged episodes the mean is 173, and the first to end after each start are all short."""
     rows = [row for stop in range(10) for row in short_and_long_episodes(1000 * stop, 1000 * stop, 40)]
     write_run("a", "ShortOrLong-v0", 1, [255], 10_000, rows=[*rows, {"global_step": 10_000}])
     log = only_log()

@@ -26,7 +26,7 @@ class Row(NamedTuple):
 
 
 def tidy(cell: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", cell).split())
+    return " ".join(unicodedata.normalize("NFC", cell).split())
 
 
 def read_rows(path: Path) -> tuple[list[Row], str]:
@@ -109,7 +109,7 @@ def read_variants(paths: Sequence[Path], ours: list[Variant]) -> list[Variant]:
             raise UsageError(f"--scores {path} has no rows below its header")
         for row, score in zip(rows, read_numbers(rows, separator), strict=True):
             name, game = row.algorithm, read_game(row, tasks)
-            variant = variants.setdefault(name.casefold().rstrip("."), Variant(name))
+            variant = variants.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), Variant(name))
             if any(unicodedata.category(character) == "Cc" for character in name):
                 raise UsageError(f"{row.where}: the algorithm {name!r} has a control character; remove it")
             if variant.name != name:
