@@ -84,6 +84,14 @@ def test_runs_that_differ_are_never_pooled(difference, named, game):
     assert (len(first.runs), len(second.runs), second.name) == (1, 1, f"a ({named})")
 
 
+def test_a_name_holds_only_enough_of_many_differences():
+    write_run("a", "Pong", 1, [1], gamma=0.9)
+    write_run("a", "Pong", 1, [1], gamma=0.8)
+    write_run("a", "Pong", 1, [1], preset="paper", gamma=0.99, learning_rate=1, num_envs=8, num_steps=9)
+    names = ["a (preset=fast, gamma=0.9, ...)", "a (preset=fast, gamma=0.8, ...)", "a (preset=paper, gamma=0.99, ...)"]
+    assert [variant.name for variant in variants()] == names
+
+
 def test_each_history_of_code_has_a_column_unless_they_are_pooled():
     """W1."""
     write_run("a", "Pong", 1, [1], result=code(("old", 0)))

@@ -9,6 +9,7 @@ from benchmark.games import ATARI_5, RANDOM_AND_HUMAN
 from benchmark.report import stats
 from benchmark.report.variants import Variant, differing, direction, split_by_length
 
+MOST_PAIRS = 45  # in a table or a figure: those of ten variants
 Normalised = dict[str, np.ndarray]  # by game: a human-normalised score for each seed
 
 
@@ -35,6 +36,11 @@ class Comparison:
         self.improvements = [
             found for pair in itertools.combinations(whole, 2) for found in self.improve(pair[1], pair[0])
         ]
+        self.shown_improvements = self.improvements if len(self.improvements) <= MOST_PAIRS else []
+        if len(self.improvements) > MOST_PAIRS:
+            self.notes.append(
+                f"The {len(self.improvements):,} probabilities of improvement are in improvement.csv alone"
+            )
         self.same_games = len({frozenset(scores) for scores in self.normalised.values()}) < 2
         self.explain(scored)
 

@@ -49,7 +49,7 @@ class Curves:
         columns = count if count <= 3 else 3 if count <= 12 else 6
         rows = math.ceil(count / columns)
         width, height = {1: (5.0, 3.0), 2: (3.4, 2.4), 3: (2.4, 1.9), 6: (1.9, 1.45)}[columns]
-        figure = Figure((width * columns, height * rows + 1), layout="constrained")
+        figure = Figure((width * columns, height * rows + 0.7), layout="constrained")
         agents = dict.fromkeys(agent for bands in self.behind.values() for agent in bands)
         markers = dict(zip(agents, itertools.cycle(MARKERS)))
         ours, theirs = {}, {}
@@ -76,6 +76,8 @@ class Curves:
         lines = ours | theirs
         labels = [textwrap.fill(name, int(14 * figure.get_figwidth())) for name in lines]
         side_by_side = max(1, int(figure.get_figwidth() / (0.6 + 0.065 * max(map(len, lines)))))
+        legend_lines = sum(label.count("\n") + 1 for label in labels) / side_by_side
+        figure.set_figheight(figure.get_figheight() + 0.17 * math.ceil(legend_lines))
         figure.legend(lines.values(), labels, loc="outside upper center", ncols=side_by_side, frameon=False)
         return figure
 

@@ -201,7 +201,7 @@ class Figures:
         return Curves({"": lines} if lines else {}, "Human-normalised score τ (%)", "Runs that score above τ", caption)
 
     def improvement(self) -> Intervals:
-        rows = {f"P({pair.variant} > {pair.baseline})": pair.estimate for pair in self.comparison.improvements}
+        rows = {f"P({pair.variant} > {pair.baseline})": pair.estimate for pair in self.comparison.shown_improvements}
         caption = f"Line: the probability, for one run of each on a game that both played. Bar: its {BOOTSTRAP}."
         return Intervals({"Probability of improvement": rows} if rows else {}, caption, probabilities=True)
 

@@ -86,12 +86,12 @@ def improvement(games: list[tuple[np.ndarray, np.ndarray]]) -> Estimate:
 
     Each game has X's scores and Y's, in any unit and of any numbers. The two are resampled independently.
     """
-    rng = np.random.default_rng(0)
-    values, resampled = [], []
-    for x, y in games:
-        wins = (np.sign(x[:, None] - y) + 1) / 2
+    outcomes = [(np.sign(x[:, None] - y) + 1) / 2 for x, y in games]
+    value = float(np.mean([wins.mean() for wins in outcomes]))
+    if any(1 in wins.shape for wins in outcomes):
+        return Estimate(value, None)
+    rng, resampled = np.random.default_rng(0), []
+    for wins in outcomes:
         x_draws, y_draws = (rng.multinomial(n, np.full(n, 1 / n), RESAMPLES) / n for n in wins.shape)
-        values.append(wins.mean())
         resampled.append((x_draws @ wins * y_draws).sum(axis=1))
-    several_seeds = all(len(scores) > 1 for pair in games for scores in pair)
-    return Estimate(float(np.mean(values)), interval(np.mean(resampled, axis=0)) if several_seeds else None)
+    return Estimate(value, interval(np.mean(resampled, axis=0)))

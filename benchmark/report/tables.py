@@ -137,7 +137,7 @@ def aggregate_records(comparison: Comparison) -> Records:
 def improvement(comparison: Comparison) -> Table:
     rows = [
         [variant, baseline, str(games), with_interval(estimate, "{:.2f}".format)]
-        for variant, baseline, games, estimate in comparison.improvements
+        for variant, baseline, games, estimate in comparison.shown_improvements
     ]
     caption = (
         f"The probability that a run of X beats a run of Y on a game that both played, {INTERVALS}. "

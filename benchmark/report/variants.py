@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from benchmark.report.folders import Run
 
+MOST_NAMED = 3  # settings in a variant's name
 Key = TypeVar("Key", bound=Hashable)
 
 
@@ -59,18 +60,31 @@ def split_by_length(runs: list[Run]) -> list[list[Run]]:
     return pools
 
 
+def telling(examples: list[Run]) -> list[str]:
+    """For each run, the settings that differ among them. Of many, only enough to tell them apart, the preset first."""
+    values = [{"preset": run.config.get("preset")} | run.settings for run in examples]
+
+    def words(names: list[str]) -> list[str]:
+        return [", ".join(f"{name}={one.get(name, 'off')}" for name in names) for one in values]
+
+    if len(names := differing([run.settings for run in examples])) <= MOST_NAMED:
+        return words(names)
+    enough: list[str] = []
+    for name in ["preset", *names]:
+        enough += [name] * (len(set(words([*enough, name]))) > len(set(words(enough))))
+    return [f"{text}, ..." for text in words(enough)]
+
+
 def name_pools(runs: list[Run], pool_code: bool, name_code: bool) -> dict[str, list[Run]]:
     """Split the runs of one label on one suite into those that may be averaged, each named by what sets it apart."""
     alike = group(runs, lambda run: (json.dumps(run.settings, sort_keys=True), "" if pool_code else run.code))
     splits = [split_by_length(same) for same in alike.values()]
     pools = [pool for split in splits for pool in split]
-    names = differing([pool[0].settings for pool in pools])
     name_steps = len(split_by_length(runs)) > 1 or len(pools) > len(splits)
     name_code |= len({code for _, code in alike}) > 1
     named: dict[str, list[Run]] = {}
-    for pool in pools:
-        run = pool[0]
-        apart = [f"{name}={run.settings.get(name, 'off')}" for name in names]
+    for pool, settings in zip(pools, telling([pool[0] for pool in pools]), strict=True):
+        run, apart = pool[0], [settings] * bool(settings)
         apart += [f"steps={span(run.steps for run in pool)}"] * name_steps
         apart += [f"code={run.code}"] * name_code
         apart += ["unfinished"] * (not run.result)
