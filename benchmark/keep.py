@@ -48,7 +48,10 @@ def main(name: str, run_dirs: list[Path], /) -> None:
     figures = Figures(variants, Comparison([]), logs, SMOOTHING, ())
     for note in [note for _, note in left_out] + repeats + figures.notes:
         print(f"Not plotted: {note}")
-    drawing.save(figures.plots["curves-steps"], [variant.name for variant in variants], [RESULTS / f"{name}.png"])
+    plot = figures.plots["curves-steps"]
+    if any(len({run.code for run in variant.runs}) > 1 for variant in variants):
+        plot.caption += " Seeds that ran on different versions of the code share a line."
+    drawing.save(plot, [variant.name for variant in variants], [RESULTS / f"{name}.png"])
 
 
 if __name__ == "__main__":

@@ -117,7 +117,7 @@ class Figures:
         found = self.by_game(metric)
         panels = {game: {name: band(curves) for name, curves in lines.items()} for game, lines in found.items()}
         behind, credit = self.published(metric)
-        return Curves(panels, STEPS, Y_LABELS.get(metric, metric), f"{self.caption(metric)} {credit}", behind)
+        return Curves(panels, STEPS, Y_LABELS.get(metric, metric), f"{self.caption(metric)} {credit}".strip(), behind)
 
     def against_time(self) -> Curves:
         timed = [
