@@ -73,6 +73,7 @@ def test_a_score_is_the_mean_over_seeds_of_each_runs_mean():
         ({"result": {"global_step": 503, "stop_at": 500}}, "steps=503"),
         ({"result": {"eval_returns": [1, 2]}}, "eval_episodes=2"),
         ({"result": code(("abc", 0))}, "code=abc"),
+        ({"result": {"eval_code": "abc"}}, "code=unrecorded evaluated by abc"),
         ({"git_commit": "1d7667b" + 33 * "0" + "-dirty"}, "code=commit 1d7667b-dirty"),
     ],
 )

@@ -74,7 +74,9 @@ class Comparison:
         unequal: dict[str, None] = {}
         for game in games:
             runs = [variant.games[game][0] for variant in variants if game in variant.games]
-            unequal |= dict.fromkeys(differing([run.protocol for run in runs]))
+            unequal |= dict.fromkeys(
+                differing([{name: run.settings.get(name) for name in run.protocol} for run in runs])
+            )
             unequal |= {"steps": None} if len(split_by_length(runs)) > 1 else {}
         if unequal:
             self.notes.append(f"The variants that are compared differ in {', '.join(unequal)}")

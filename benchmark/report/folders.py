@@ -20,7 +20,10 @@ NOT_SETTINGS = {
 }
 # Runs before format 5 do not list the flags that may change on a resume.
 FREE_IN_OLD_RUNS = {*flags.free_flags(flags.Flags), "eval_epsilon", "eval_greedy", "export_replay", "checkpoint_replay"}
-IMPLIED = {"noop_min": 0, "obs_type": "image"}  # by the protocol of a run from before these were recorded
+IMPLIED: dict[str, list[Any]] = {
+    "noop_min": [0],
+    "obs_type": ["image", "vector"],
+}  # as good as absent, which they are in old runs
 
 
 def last_step(path: Path) -> int:
@@ -67,6 +70,8 @@ class Run:
         self.truncated: int | None = result.get("eval_truncated")
         self.history: list[dict[str, Any]] = result.get("code") or code_history(path, config)
         self.code = name_code(self.history)
+        if result.get("eval_code") not in (None, self.history[-1]["hash"]):
+            self.code += f" evaluated by {result['eval_code']}"
         self.protocol: dict[str, Any] = result["protocol"] if result else config.get("protocol", {})
         self.settings = self.settings_in_force()
 
@@ -86,7 +91,7 @@ class Run:
         return {
             name: value
             for name, value in settings.items()
-            if value is not False and value not in (None, [], {}, IMPLIED.get(name))
+            if value is not False and value not in (None, [], {}, *IMPLIED.get(name, []))
         }
 
     @property
