@@ -17,10 +17,10 @@ import psutil
 ROOT = Path(__file__).parent.parent
 
 
-def command(line: str, run_dir: Path) -> list[str]:
+def command(line: str, run_dir: Path, checkout: Path = ROOT) -> list[str]:
     """`line` is a script's file name and its flags."""
     script, *flags = shlex.split(line)
-    return [sys.executable, str(ROOT / script), *flags, "--run-dir", str(run_dir)]
+    return [sys.executable, str(checkout / script), *flags, "--run-dir", str(run_dir)]
 
 
 def start(words: list[str], cores: int | None = None, **options: Any) -> subprocess.Popen[str]:

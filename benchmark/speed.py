@@ -6,7 +6,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -14,7 +14,7 @@ import tyro
 
 from benchmark import runs
 
-Suite = Literal["dqn", "actor-critic", "sharing", "variants", "cartpole", "carracing"]
+Suite = Literal["dqn", "actor-critic", "fast", "sharing", "variants", "cartpole", "carracing"]
 
 
 @dataclass
@@ -29,6 +29,7 @@ class Entry:
     cores: int | None = None
     copies: int = 1  # that run at once; their speeds are summed
     environment: dict[str, str] = field(default_factory=dict)
+    checkout: Path = runs.ROOT
 
     def time(self, device: str) -> float:
         if self.name.startswith("SB3"):
@@ -46,7 +47,8 @@ class Entry:
         line += "" if "async" in line else f" --device {device}"
         with tempfile.TemporaryDirectory() as scratch:
             folders, options = [Path(scratch, str(copy)) for copy in range(self.copies)], os.environ | self.environment
-            for process in [runs.start(runs.command(line, folder), self.cores, env=options) for folder in folders]:
+            commands = [runs.command(line, folder, self.checkout) for folder in folders]
+            for process in [runs.start(words, self.cores, env=options) for words in commands]:
                 runs.finish(process)
             return sum(runs.speed(folder, self.warm_up) for folder in folders)
 
@@ -92,6 +94,12 @@ def entries(suite: Suite, game: str) -> list[Entry]:
                 Entry(f"{name}, 2 workers x 8", f"{line} --num-workers 2", 1600, 12000, [*peers, one.name], cores=2),
             ]
         return found
+    if suite == "fast":
+        line = f"--env-id {game} --preset fast --network thin"
+        return [
+            Entry("DQN, fast", f"{dqn} {line}", 1600, 8000),
+            Entry("A2C, fast", f"a2c_atari.py {line}", 1600, 16000),
+        ]
     if suite == "sharing":
         found = []
         for name, script, warm_up, steps in (("DQN", dqn, 1000, 1000), ("A2C", "a2c_atari.py", 800, 5600)):
@@ -113,9 +121,14 @@ def entries(suite: Suite, game: str) -> list[Entry]:
     return [one, Entry("A2C, CarRacing, 2 cores", line, 40, 480, [one.name], cores=2)]
 
 
+def beside_baseline(entry: Entry, checkout: Path) -> list[Entry]:
+    before = replace(entry, name=f"{entry.name}, baseline", beside=[], checkout=checkout)
+    return [] if entry.name.startswith("SB3") else [before, replace(entry, beside=[before.name])]
+
+
 def table(contestants: list[Entry], speeds: dict[str, list[float]]) -> str:
     medians = {name: statistics.median(values) for name, values in speeds.items()}
-    lines = ["| Work | Median steps/s | Least to most | Ratio of medians |", "|---|---|---|---|"]
+    lines = ["| Work | Median steps/s | Min to max | Ratio of medians |", "|---|---|---|---|"]
     for entry in contestants:
         peers = [name for name in entry.beside if name.startswith("SB3")]
         others = sorted(peers, key=medians.__getitem__)[-1:] + [name for name in entry.beside if name not in peers]
@@ -130,19 +143,25 @@ def main(
     rounds: int = 5,
     game: str = "BreakoutNoFrameskip-v4",
     device: str = "cpu",
+    baseline: Path | None = None,
 ) -> None:
-    """Time each suite's commands in turns, and print medians, spread and ratios."""
+    """Time each suite's commands in turns, and print medians, spread and ratios.
+
+    With --baseline, another checkout of this project takes the place of the peers.
+    """
     if not importlib.util.find_spec("stable_baselines3"):
         sys.exit('The peer is not installed: pip install ".[benchmark]", or make setup')
     if rounds < 1:
         sys.exit("--rounds must be 1 or more")
     contestants = [entry for suite in suites for entry in entries(suite, game)]
+    if baseline:
+        contestants = [each for entry in contestants for each in beside_baseline(entry, baseline.resolve())]
     speeds: dict[str, list[float]] = {entry.name: [] for entry in contestants}
     for number in range(1, rounds + 1):
         for entry in contestants:
             speeds[entry.name].append(entry.time(device))
             print(f"round {number}: {entry.name}: {speeds[entry.name][-1]:,.0f} steps/s", file=sys.stderr)
-    print(f"{runs.machine()}; {device}; float32; {rounds} rounds\n\n{table(contestants, speeds)}")
+    print(f"{runs.machine()}; {device}; {rounds} rounds\n\n{table(contestants, speeds)}")
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ TASK = (
     "--env-id PongNoFrameskip-v4 --preset fast --no-center-frames --num-envs 4 --max-episode-steps 50 --eval-episodes 2"
 )
 TASK += " --total-timesteps 2000 --checkpoint-frequency 20 --log-frequency 20 --no-cuda"
+SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
 SCRIPTS = {
     "dqn_per_nstep": "--learning-starts 200 --buffer-size 600",
     "a2c_atari": "",
@@ -56,7 +57,7 @@ def attempt(words: list[str], run_dir: Path, dice: random.Random | None) -> str 
     process = runs.start(words, stdout=subprocess.PIPE, start_new_session=True)
     number, when = signal.SIGKILL, "start-up"
     if dice:
-        number, when = dice.choice([signal.SIGKILL, signal.SIGTERM]), dice.choice(["start-up", "training", "a save"])
+        number, when = dice.choice(SIGNALS), dice.choice(["start-up", "training", "a save"])
         while when != "start-up" and process.poll() is None and not written(run_dir, "step-*.pt", begun):
             time.sleep(0.05)
         time.sleep(dice.uniform(0, 5 if when == "start-up" else 0.5))
@@ -68,6 +69,8 @@ def attempt(words: list[str], run_dir: Path, dice: random.Random | None) -> str 
     allowed = (0, -number, 128 + number) if dice else (0,)
     require(process.returncode in allowed, f"exit status {process.returncode} from {words}\n{output}")
     require("damaged" not in output, output)
+    if process.returncode and number != signal.SIGKILL and when != "start-up" and "Finished" not in output:
+        require(f"Stopped by {number.name} and saved" in output, f"{number.name} did not save the run\n{output}")
     deadline = time.monotonic() + 10
     while leftovers(process.pid):
         require(time.monotonic() < deadline, f"processes were left behind: {leftovers(process.pid)}")
@@ -87,7 +90,8 @@ def check_finished(run_dir: Path) -> None:
 
 
 def main(kills: int = 50, scripts: tuple[str, ...] = tuple(SCRIPTS), seed: int = 0) -> None:
-    """Kill each script so many times, with SIGKILL or SIGTERM. When a run finishes, a new one begins."""
+    """Kill each script so many times, with SIGKILL, SIGTERM or SIGHUP. When a run finishes, a new one begins."""
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the runs would ignore it too
     dice = random.Random(seed)
     for script in scripts:
         tally: collections.Counter[str] = collections.Counter()

@@ -45,7 +45,7 @@ def main(rounds: int = 5, evaluate: Path | None = None) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             folder = shutil.copytree(str(evaluate), Path(scratch, "run"), ignore=shutil.ignore_patterns("checkpoints"))
             waits[f"dqn_per_nstep.py {flags}"] = [seconds(runs.command(f"dqn_per_nstep.py {flags}", folder))]
-    print(f"{runs.machine()}\n\n| Wait | Median seconds | Least to most |\n|---|---|---|")
+    print(f"{runs.machine()}\n\n| Wait | Median seconds | Min to max |\n|---|---|---|")
     for name, values in waits.items():
         print(f"| {name} | {statistics.median(values):.2f} | {min(values):.2f} to {max(values):.2f} |")
 

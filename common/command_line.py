@@ -3,7 +3,6 @@
 import ast
 import contextlib
 import dataclasses
-import difflib
 import inspect
 import io
 import itertools
@@ -17,7 +16,7 @@ from typing import Annotated, Any, Literal, Union, get_origin
 import tyro
 
 from common.errors import UsageError
-from common.flags import AnyFlags, Flags, flag, hints, markers, presets, script_module
+from common.flags import AnyFlags, Flags, flag, hints, markers, presets, script_module, unknown
 
 
 def describe(cls: type[Flags]) -> dict[str, tuple[str, str]]:
@@ -72,10 +71,7 @@ def tidy(cls: type[Flags], argv: list[str]) -> dict[str, list[str]]:
         negated = name not in known and bool in markers(known.get(name.removeprefix("no_")))
         name = name.removeprefix("no_") if negated else name
         if name.partition(".")[0] not in known or not option.startswith("--"):
-            close = difflib.get_close_matches(name, known, n=1)
-            raise UsageError(
-                f"{option} is not a flag; " + (f"did you mean {flag(close[0])}?" if close else "see --help")
-            )
+            raise unknown(cls, name, option)
 
         kinds = markers(known.get(name))
         if "." in name or any(get_origin(kind) not in (None, Annotated, Literal, Union, UnionType) for kind in kinds):

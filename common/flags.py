@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import copy
+import difflib
 import functools
 import json
 import math
@@ -149,6 +150,11 @@ class Flags(metaclass=AppliesPreset):
         if hasattr(module := sys.modules[cls.__module__], "__file__") and Flags in cls.__bases__:
             cls.script_text = Path(module.__file__ or "").read_bytes()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A flag that is assigned is given, even if the value is its default."""
+        filled_in = {other: old for other, old in vars(self).get("filled_in", {}).items() if other != name}
+        vars(self).update({"filled_in": filled_in, name: value})
+
     @property
     def given(self) -> dict[str, Any]:
         """The flags that the user set, on the command line, as keywords or by assignment."""
@@ -172,6 +178,11 @@ AnyFlags = TypeVar("AnyFlags", bound=Flags)
 def script_module(cls: type[Flags]) -> ModuleType:
     """The module in which the script's Args is defined, even if `cls` is a notebook's subclass of that."""
     return sys.modules[next((base for base in cls.__mro__ if Flags in base.__bases__), cls).__module__]
+
+
+def unknown(cls: type[Flags], name: str, spelt: str) -> UsageError:
+    close = difflib.get_close_matches(name, hints(cls), n=1)
+    return UsageError(f"{spelt} is not a flag; " + (f"did you mean {flag(close[0])}?" if close else "see --help"))
 
 
 def presets(cls: type[Flags]) -> dict[str, dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Ways to run the scripts, in this process or as a user would."""
 
 import contextlib
+import importlib.util
 import json
 import re
 import shlex
@@ -43,6 +44,24 @@ def each(*scripts):
 def small(script, extra=""):
     """The words of a quick run. Of two equal flags the later counts, so `extra` has the last say."""
     return shlex.split(f"{COMMON} {SMALL[script]} {extra}")
+
+
+def imported(path):
+    """An edited copy of a script, as a module. Its folder must be on sys.path if it starts workers."""
+    spec = importlib.util.spec_from_file_location(Path(path).stem, Path(path).absolute())
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def edited(script, *replacements):
+    """A copy of the script in which each of these (old, new) has been replaced."""
+    source = Path(script.__file__).read_text()
+    for old, new in replacements:
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    Path("edited.py").write_text(source)
+    return imported("edited.py")
 
 
 def network_class(script):

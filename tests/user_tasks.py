@@ -301,6 +301,51 @@ class Noise(Task):
         return self.np_random.integers(-64, 128, size=3)[action] / 64
 
 
+class Lock(Task):
+    """A combination of 16 digits, which ends at the first wrong one. Only the whole of it pays."""
+
+    observation_space = spaces.Discrete(17)
+    combination = "0110100110010110"
+
+    def observe(self):
+        return self.t
+
+    def step(self, action):
+        right = str(action) == self.combination[self.t]
+        self.t += right
+        opened = self.t == len(self.combination)
+        return self.t, float(opened), opened or not right, False, {"is_success": opened}
+
+
+class Hand(Task):
+    """Five tricks, each with three of ten cards in hand. The highest wins 1, and a card not in hand is an error."""
+
+    observation_space, action_space, length = spaces.MultiBinary(10), spaces.Discrete(10), 5
+
+    def observe(self):
+        self.hand = self.np_random.permutation(np.int8([1] * 3 + [0] * 7))
+        return self.hand
+
+    def reward(self, action):
+        assert self.hand[action], "an illegal action"
+        return float(not self.hand[action + 1 :].any())
+
+    def reset(self, **options):
+        return super().reset(**options)[0], {"action_mask": self.hand}
+
+    def step(self, action):
+        return *super().step(action)[:4], {"action_mask": self.hand}
+
+
+class Wager(Task):
+    """Action 0 pays 1. Action 1 pays 0 or 4 at the toss of a coin."""
+
+    def reward(self, action):
+        return 4.0 * self.np_random.integers(2) if action else 1.0
+
+
+for task in (Lock, Hand, Wager):
+    gym.register(f"{task.__name__}-v0", task)
 for task in (Timed, CoinLength, SharedClock, Licensed, Unlicensed, Breaks, Filmed, Lamps, Mirrors, Gauge, FloatFrames):
     gym.register(f"{task.__name__}-v0", task)
 gym.register("RawCartPole-v0", lambda: RawCartPole())

@@ -34,7 +34,7 @@ class Source:
     terminal_on_life_loss: bool | None = True  # None where we do not know
 
 
-FIRE_LATER = "it presses FIRE after the no-ops and after each lost life, which these runs do not"
+FIRE_LATER = "it also presses FIRE after each lost life"
 DOPAMINE = Source(
     "Dopamine",
     "Castro et al. 2018, google/dopamine at 5873f54, 5 runs",
@@ -52,7 +52,7 @@ SOURCES = [
     Source("SB3 Zoo", f"DLR-RM/rl-baselines3-zoo, 1 run; {FIRE_LATER}", EVALUATED, fire_at_reset=True),
     Source(
         "MushroomRL",
-        "MushroomRL/mushroom-rl-benchmark; it also presses FIRE after each lost life",
+        f"MushroomRL/mushroom-rl-benchmark; {FIRE_LATER}",
         EVALUATED,
         fire_at_reset=True,
         terminal_on_life_loss=None,

@@ -37,6 +37,8 @@ def as_trained(cls: type[Flags], config: dict[str, Any], given: dict[str, Any]) 
 def settle(requested: Flags, make_env: MakeEnv, config: dict[str, Any] | None) -> Task:
     """The task, whose `args` is a copy of the flags with every value in force. `config` is that of an earlier start."""
     cls, given = type(requested), requested.given
+    for name in vars(requested).keys() - vars(cls()):  # assigned from Python
+        raise flags.unknown(cls, name, f"args.{name}")
     if requested.preset not in flags.presets(cls) and requested.preset != (config or {}).get("preset", cls.preset):
         raise UsageError(f"--preset must be one of {', '.join(flags.presets(cls))}, not {requested.preset!r}")
     if config and requested.eval_only:
