@@ -8,7 +8,7 @@ train: .venv/requirements.txt
 	$(BIN)/python dqn_per_nstep.py $(ARGS)
 
 test: .venv/requirements-dev.txt
-	$(BIN)/python -m pytest -m "" -n auto --maxprocesses 4
+	$(BIN)/python -m pytest tests -n auto --maxprocesses 4
 
 lint: .venv/requirements-dev.txt
 	$(BIN)/ruff check .

@@ -3,12 +3,17 @@
 Scripts import this package before torch and NumPy, which read these two settings once, as they load.
 """
 
+import gc
 import os
 
 # By default an idle OpenMP thread spins for milliseconds, on a core that the emulators or another run need.
 os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 # NumPy does no heavy work here, and would start a thread for each core of the host, whatever the job's quota.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+# Loading torch makes a million objects and no garbage. Looking for some would take a third of the time.
+collecting = gc.isenabled()
+gc.disable()
 
 from common import device
 from common.envs.obs import Obs
@@ -20,6 +25,9 @@ from common.flags import FREE, Flags
 from common.run.launch import launch, load_network
 from common.run.run import Run
 from common.workers import Worker, Workers
+
+if collecting:
+    gc.enable()
 
 __all__ = [
     "FREE",

@@ -1,6 +1,7 @@
 """Stop signals, lost output, and child processes that neither outlive their parent nor fail in silence."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
@@ -21,6 +22,7 @@ import psutil
 
 from common.errors import RunError
 
+CONTEXT = multiprocessing.get_context("spawn")  # a forked emulator hangs
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 GRACE_SECONDS = 3  # for a child to close its environments
 PATIENCE_SECONDS = 8  # after a stop signal, for the environments to answer
@@ -126,6 +128,9 @@ class ForgivingStream:
 
 @contextlib.contextmanager
 def tolerate_lost_output() -> Iterator[None]:
+    for name in "stdout", "stderr":  # closed from the start; the next file to be opened would get what is printed
+        if not getattr(sys, name):
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     output: Any = ForgivingStream(sys.stdout)
     errors: Any = ForgivingStream(sys.stderr)
     with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors):
@@ -149,9 +154,8 @@ class Child:
     """`function(pipe, *arguments)` in a spawned process. Its error, or its death, is raised by `receive`."""
 
     def __init__(self, name: str, function: Callable[..., None], *arguments: Any) -> None:
-        context = multiprocessing.get_context("spawn")
-        self.pipe, far_end = context.Pipe()
-        self.process = context.Process(target=child_main, args=(function, far_end, *arguments), name=name)
+        self.pipe, far_end = CONTEXT.Pipe()
+        self.process = CONTEXT.Process(target=child_main, args=(function, far_end, *arguments), name=name)
         resource_tracker.ensure_running()  # now, because starting it unblocks signals
         with deaf_children():
             # A spawned process runs the main module again, and a user's own may call `train` with no guard around it.
@@ -212,6 +216,7 @@ def end(children: Sequence[Child]) -> None:
 
 
 def child_main(function: Callable[..., None], pipe: Connection, *arguments: Any) -> None:
+    gc.freeze()  # as `launch` does
     threading.Thread(target=follow_parent, daemon=True).start()
     try:
         with tolerate_lost_output():

@@ -1,6 +1,8 @@
+import gc
+import multiprocessing
 import os
 
-import common  # noqa: F401  # isort: skip
+from common import processes  # isort: skip
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -15,6 +17,18 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def quick_children(request, monkeypatch):
+    """Where processes are not the subject, those of a run inside pytest come from a server that has loaded torch."""
+    if request.module.__name__ not in ("test_workers", "test_tracking", "test_endings"):
+        multiprocessing.set_forkserver_preload(["common"])
+        monkeypatch.setattr(processes, "CONTEXT", multiprocessing.get_context("forkserver"))
 
 
 @pytest.fixture(autouse=True)

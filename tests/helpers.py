@@ -70,7 +70,7 @@ def network_class(script):
 
 def main(script, words):
     """The script's last line, in this process. Returns the exit status."""
-    with mock.patch.object(sys, "argv", [script.__file__, *words]):
+    with mock.patch.object(sys, "argv", [script.__file__, *words]), mock.patch("gc.freeze"):
         try:
             launch(script.train, script.Args)
         except SystemExit as stop:

@@ -37,7 +37,7 @@ def test_three_lives_are_one_episode_with_one_unclipped_return():
 
 
 @each()
-def test_scripts_log_whole_unclipped_episode(script):
+def test_scripts_log_whole_unclipped_episodes(script):
     """F2, through each script."""
     flags = "--env-id SpaceInvadersNoFrameskip-v4 --network thin --frame-size 36 --num-envs 1 --total-timesteps 1100"
     folder = train(script, flags)
@@ -132,7 +132,7 @@ def test_no_random_stream_is_shared(monkeypatch):
 
 
 @pytest.mark.parametrize("part", range(4))
-def test_every_episode_starts_and_steps(part):
+def test_every_game_starts_and_steps(part):
     ids = sorted(name for name in gym.registry if name.startswith("ALE/"))
     assert len(ids) > 100
     for env_id in ids[part::4]:
@@ -175,9 +175,9 @@ def test_fire_at_reset_comes_after_the_no_ops():
             envs.reset()
             last_seen = 0
             while not (timestep := envs.step(NOOP)).life_lost:
-                ball = timestep.obs.image[0, -1, 45:74, 4:80].nonzero()
+                ball = timestep.obs.image[0, -1, 45:74, 6:78].nonzero()
                 last_seen = ball[0, 1].item() if len(ball) else last_seen
-            directions.add(last_seen // 8)
+            directions.add(last_seen // 4)
         return len(directions)
 
     assert serves("") > serves(', "noop_min": 0') == 1

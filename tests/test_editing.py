@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import A2C, A3C, ADQN, DQN, checkpoints, column, each, edited, load, main, read, rows, small
+from helpers import A2C, ADQN, DQN, checkpoints, column, each, edited, load, main, read, rows, small
 
 START = "        run.start(network, optimizer=optimizer, scaler=scaler)"
 ADVANCE = "                run.advance(args.num_envs, timestep.episodes)\n"
@@ -83,7 +83,7 @@ def test_a_flag_of_any_type_is_parsed_and_resumes(field, words, value):
 def test_a_metric_is_a_scalar_a_histogram_or_a_gap():
     """E3."""
     own = "{'scalar': np.float32(1.5), 'vector': torch.arange(5), 'gap': math.nan}"
-    script = edited(A2C, IMPORTS, ("{**metrics, \"charts/learning_rate\": lr}", f"metrics | {own}"))
+    script = edited(A2C, IMPORTS, ('{**metrics, "charts/learning_rate": lr}', f"metrics | {own}"))
     assert main(script, small(A2C)) == 0
     (row,) = rows("run", "scalar")
     assert row["scalar"] == 1.5 and "gap" not in row
@@ -98,9 +98,7 @@ def test_a_bad_action_is_an_error_and_no_hang(capsys, actions):
     assert "2 actions from 0 to 5" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    "script", [DQN, A2C, *(pytest.param(s, marks=pytest.mark.slow) for s in (ADQN, A3C))], ids=lambda s: s.__name__
-)
+@each()
 def test_batch_norm_and_layers_without_a_bias_work(monkeypatch, script):
     """E6."""
     monkeypatch.syspath_prepend(Path.cwd())

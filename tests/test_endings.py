@@ -37,7 +37,6 @@ from helpers import (
     wait_until,
 )
 
-slow = pytest.mark.slow
 LONG = "--total-timesteps 1e7 --log-frequency 100"
 
 
@@ -85,7 +84,6 @@ def read_until(descriptor, condition, seconds=60):
 # Signals and lost output
 
 
-@slow
 @each(DQN, A3C)
 def test_a_hang_up_saves_the_run(script):
     """L1."""
@@ -98,7 +96,6 @@ def test_a_hang_up_saves_the_run(script):
     assert saved_step() >= rows("run")[-1]["global_step"]
 
 
-@slow
 @each(ADQN)
 def test_under_nohup_a_hang_up_changes_nothing(script):
     """L1."""
@@ -111,7 +108,6 @@ def test_under_nohup_a_hang_up_changes_nothing(script):
         assert process.wait(20) == 143
 
 
-@slow
 def test_a_dropped_connection_saves_the_run():
     """L1, L2. The terminal goes first, and then comes the signal, once from the shell and once from the kernel."""
     screen, output = terminal()
@@ -126,7 +122,6 @@ def test_a_dropped_connection_saves_the_run():
     assert saved_step() >= rows("run")[-1]["global_step"]
 
 
-@slow
 @pytest.mark.parametrize(
     ("script", "connect"), [(DQN, os.pipe), (A2C, terminal), (ADQN, os.pipe)], ids=["dqn-pipe", "a2c-tty", "adqn-pipe"]
 )
@@ -141,7 +136,6 @@ def test_a_run_finishes_though_nobody_reads_its_output(script, connect):
     assert (read("run")["global_step"], len(read("run")["eval_returns"]), saved_step()) == (2000, 2, 2000)
 
 
-@slow
 @pytest.mark.parametrize("redirection", ["> /dev/full 2>&1", ">&- 2>&-"], ids=["full", "closed"])
 def test_a_run_finishes_though_its_output_never_worked(redirection):
     """L2."""
@@ -151,7 +145,6 @@ def test_a_run_finishes_though_its_output_never_worked(redirection):
     assert read("run")["global_step"] == rows("run")[-1]["global_step"] == 600
 
 
-@slow
 def test_a_long_evaluation_shows_its_progress():
     """W12. No episode ends, so only the steps can move."""
     screen, output = terminal()
@@ -173,10 +166,7 @@ def assert_saved_and_resumes(script, fault):
 
 
 def cases(*pairs):
-    marked = [
-        pytest.param(script, *rest, id=f"{script.__name__}-{rest[0]}", marks=[slow] * (script in (ADQN, A3C)))
-        for script, *rest in pairs
-    ]
+    marked = [pytest.param(script, *rest, id=f"{script.__name__}-{rest[0]}") for script, *rest in pairs]
     return pytest.mark.parametrize(("script", "fault", "cause"), marked)
 
 
@@ -217,7 +207,6 @@ def test_an_observation_that_breaks_its_space_stops_the_run(capfd, script, fault
     assert_saved_and_resumes(script, fault)
 
 
-@slow
 def test_a_simulator_whose_process_dies_leaves_a_checkpoint(capfd):
     """L3."""
     assert main(A2C, small(A2C, breaks(A2C, "die", "--process-per-env"))) == 1
@@ -235,7 +224,6 @@ def test_a_fault_in_the_final_evaluation_gives_no_result_and_loses_no_training(f
     assert read(train(A2C, f"{flags} --eval-episodes 2"))["eval_returns"] == [10, 10]
 
 
-@slow
 def test_a_simulator_that_hangs_gives_way_to_a_signal():
     """L3. The runs wait side by side, since waiting is all that they do."""
     jobs = {"dqn": (DQN, ""), "a2c": (A2C, "--process-per-env"), "a3c": (A3C, "")}
@@ -260,9 +248,7 @@ def test_a_simulator_that_hangs_gives_way_to_a_signal():
 # Files that went missing
 
 
-@pytest.mark.parametrize(
-    ("script", "empty"), [(DQN, False), (A2C, True), pytest.param(A3C, False, marks=slow)], ids=["dqn", "empty", "a3c"]
-)
+@pytest.mark.parametrize(("script", "empty"), [(DQN, False), (A2C, True), (A3C, False)], ids=["dqn", "empty", "a3c"])
 def test_a_run_without_its_checkpoints_loses_no_history(capsys, script, empty):
     """L4."""
     folder = train(script, "--stop-at 400 --checkpoint-frequency 100")
@@ -315,7 +301,6 @@ def test_a_video_that_fails_never_costs_the_result(capfd, frames):
     assert (read("run")["global_step"], read("run")["eval_returns"]) == (200 if status == 2 else 600, [5, 5])
 
 
-@slow
 def test_a_video_under_a_path_that_is_not_utf8_is_written_or_refused_at_the_start():
     """L10."""
     folder = Path(os.fsdecode(b"caf\xe9"))
@@ -333,7 +318,6 @@ def test_a_video_under_a_path_that_is_not_utf8_is_written_or_refused_at_the_star
         assert [path.stat().st_size > 0 for path in folder.glob("videos/*.webm")] == [True]
 
 
-@slow
 def test_evaluating_a_read_only_run_works_or_is_refused_at_the_start():
     """L10. Root can write anywhere, unless it gives that up."""
     if os.geteuid() == 0 and not shutil.which("setpriv"):

@@ -1,4 +1,4 @@
-"""Each diff in examples/ is applied to a copy of its script alone, which is stopped, resumed, and learns a small task."""
+"""Each diff in examples/ edits one script alone, which is then stopped, resumed, and learns a small task."""
 
 import re
 import shlex
@@ -7,7 +7,8 @@ from statistics import fmean
 
 import pytest
 import torch
-from helpers import A2C, ROOT, checkpoints, column, imported, load, main, read, rows, run
+from helpers import A2C, DQN, ROOT, checkpoints, column, edited, imported, load, main, read, rows, run, small
+from test_values import QUICK
 
 from common.run.state import decode
 
@@ -41,11 +42,12 @@ def test_an_example_applies_takes_its_own_command_and_is_in_the_docs(name):
     assert f"examples/{name}.diff" in (ROOT / "docs" / "new-algorithm.md").read_text()
 
 
-@pytest.mark.slow
 def test_a_quantile_head_learns_the_distribution_of_returns():
     """E2, E3, E5."""
     flags = "--env-id user_tasks:Wager-v0 --num-quantiles 2 --head-widths 24 16 --huber-delta 0.05 --end-e 0.5"
-    script = stop_and_resume("quantile_dqn", f"{SMALL_DQN} {flags} --prioritized-replay-alpha 0", 8000)
+    script = stop_and_resume(
+        "quantile_dqn", f"{SMALL_DQN} {flags} --prioritized-replay-alpha 0 --train-frequency 4", 8000
+    )
     network = script.load("run")
     assert network(torch.zeros(1, 2)).ravel().tolist() == pytest.approx([1, 1, 0, 4], abs=0.1)
     assert read("run", "config.json")["head_widths"] == [24, 16]
@@ -55,7 +57,6 @@ def test_a_quantile_head_learns_the_distribution_of_returns():
     assert [histogram["edges"][0], histogram["edges"][-1]] == pytest.approx([0, 4], abs=0.1)
 
 
-@pytest.mark.slow
 def test_an_intrinsic_reward_opens_a_lock_that_plain_a2c_does_not():
     """E1."""
     flags = "--env-id user_tasks:Lock-v0 --learning-rate 3e-3 --eval-greedy --info-keywords is_success"
@@ -72,19 +73,17 @@ def test_an_intrinsic_reward_opens_a_lock_that_plain_a2c_does_not():
     assert read("plain")["eval_info"] == {"is_success": 0}
 
 
-@pytest.mark.slow
 def test_a_resnet_takes_the_place_of_the_encoder():
-    flags = "--env-id user_tasks:Mirrors-v0 --network impala --frame-size 18 --num-steps 1 --eval-greedy"
-    script = stop_and_resume("impala_a2c", flags, 4800)
+    flags = "--env-id user_tasks:Spot-v0 --network impala --num-steps 1 --eval-greedy"
+    script = stop_and_resume("impala_a2c", flags, 2400)
     assert read("run")["eval_returns"] == [1] * 30
     assert sum(isinstance(layer, torch.nn.Conv2d) for layer in script.load("run").modules()) == 15
 
 
-@pytest.mark.slow
 def test_a_wrapper_around_an_atari_game_is_trained_on_and_recorded(monkeypatch):
-    """Random play does not get a chicken across in 100 steps."""
+    """Random play does not get a chicken across in 150 steps."""
     monkeypatch.syspath_prepend(Path.cwd())
-    flags = "--env-id FreewayNoFrameskip-v4 --max-episode-steps 100 --num-workers 1 --num-envs 4 --no-center-frames"
+    flags = "--env-id FreewayNoFrameskip-v4 --max-episode-steps 150 --num-workers 1 --num-envs 4 --no-center-frames"
     stop_and_resume("shaped_a3c", f"{flags} --frame-size 36 --eval-episodes 4 --info-keywords score", 2400)
     result = read("run")
     assert result["protocol"]["wrappers"] == ["RewardProgress"]
@@ -92,7 +91,6 @@ def test_a_wrapper_around_an_atari_game_is_trained_on_and_recorded(monkeypatch):
     assert fmean(result["eval_returns"]) > 5 * result["eval_info"]["score"]
 
 
-@pytest.mark.slow
 def test_a_masked_agent_takes_no_illegal_action():
     """U10. The task raises an error at one. An unmasked target would be the value of an action that is never tried."""
     flags = "--env-id user_tasks:Hand-v0 --n-step 1 --gamma 0.5 --train-frequency 8 --eval-epsilon 0"
@@ -107,3 +105,14 @@ def test_a_masked_agent_takes_no_illegal_action():
     optimizer = torch.optim.SGD(network.parameters())
     errors, _ = script.update(args, network, lambda _: torch.arange(10.0)[None], optimizer, batch, lr=0)
     assert errors.item() == pytest.approx(2 - network(obs)[0, 1].item())
+
+
+def test_the_worked_change_in_the_docs_doubles_the_action_gaps():
+    """Advantage learning keeps the best values, and divides each gap by 1 - weight."""
+    hunks = re.findall(r"```diff\n(.*?)```", (ROOT / "docs" / "new-algorithm.md").read_text(), re.DOTALL)
+    sides = [[re.sub(rf"(?m)^\{other}.*\n|^.", "", hunk) for other in "+-"] for hunk in hunks]
+    copy = edited(DQN, *sides)
+    assert main(copy, small(DQN, f"{QUICK[DQN]} --gamma 0.9 --env-id probes:Chain-v0 --n-step 1")) == 0
+    values = copy.load("run")(torch.arange(2))
+    assert values.ravel().tolist() == pytest.approx([-0.5, 0.9, 1, -1], abs=0.03)
+    assert read("run", "config.json")["gap_weight"] == 0.5

@@ -34,7 +34,6 @@ def cartpole(line, *seeds, **options):
     return grid.main([("a", line)], ["CartPole-v1"], seeds, Path("grid"), Path("out"), **options)
 
 
-@pytest.mark.slow
 def test_a_grid_that_is_stopped_goes_on_and_writes_its_report(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     shutil.copytree(ROOT / "common", "my paper/common")
@@ -66,7 +65,6 @@ def test_a_grid_that_is_stopped_goes_on_and_writes_its_report(monkeypatch):
     assert "4 runs, of which 4 are finished" in run([*words, "--dry-run"]).stdout
 
 
-@pytest.mark.slow
 def test_a_failed_run_is_listed_and_stops_no_other(capsys):
     good = f"a2c_atari {SHORT}"
     variants = [("bad", f"{good} --learning-rate 1e30 --max-grad-norm inf"), ("good", good)]
@@ -76,7 +74,6 @@ def test_a_failed_run_is_listed_and_stops_no_other(capsys):
     assert "seed-1 is unfinished" in output and read("grid/good/CartPole-v1/seed-1")["global_step"] == 800
 
 
-@pytest.mark.slow
 def test_a_mended_script_never_gets_the_old_codes_table():
     """W1."""
     cli.copy(Path(A2C.__file__), Path("paper"))
@@ -104,7 +101,6 @@ def test_a_mended_script_never_gets_the_old_codes_table():
     assert (first.with_name("seed-2") / "result.json").stat().st_mtime_ns == untouched
 
 
-@pytest.mark.slow
 def test_a_finished_grid_refuses_other_training_and_takes_other_evaluation():
     line, first = f"a2c_atari {SHORT}", Path("grid/a/CartPole-v1/seed-1")
     assert cartpole(line, 1) == 0
@@ -128,7 +124,6 @@ def test_runs_from_before_code_was_recorded_are_stale():
     assert earlier.check([cell], Path("grid"), "rerun") == [cell.folder]
 
 
-@pytest.mark.slow
 def test_a_closed_output_loses_no_run_and_a_hang_up_saves_the_rest():
     words = [*GRID, "--variant", "short", f"a2c_atari {SHORT}", "--variant", "long", f"a2c_atari {QUICK}"]
     with started([*words, "--games", "CartPole-v1", "--seeds", "1", "--runs", "grid", "--parallel", "1"]) as process:
@@ -150,7 +145,6 @@ def test_ctrl_c_while_a_command_starts_gives_no_traceback(command):
         assert ("Traceback" in process.stderr.read(), process.wait()) == (False, 130)
 
 
-@pytest.mark.slow
 def test_runs_save_and_stop_when_the_grid_is_killed():
     words = [*GRID, "--variant", "a", f"a2c_atari {QUICK}", "--games", "CartPole-v1", "--seeds", "1", "--runs", "grid"]
     with started(words) as process:
@@ -164,7 +158,6 @@ def test_runs_save_and_stop_when_the_grid_is_killed():
     assert checkpoints("grid/a/CartPole-v1/seed-1")
 
 
-@pytest.mark.slow
 def test_a_dry_run_prints_commands_and_needs_and_writes_nothing(capsys):
     assert grid.main([(ODD, "dqn_per_nstep.py --n-step 5")], ["atari5", "pong"], (7,), dry_run=True, sticky=True) == 0
     _, *lines, total = capsys.readouterr().out.splitlines()
@@ -196,8 +189,8 @@ def test_runs_wait_for_memory_and_share_cores_and_gpus(monkeypatch):
     [
         ([("a", "a2c_atari")], {"games": ["Brekout"]}, "did you mean Breakout"),
         ([("a", "a2c_atari")], {"games": ["Pong", "ALE/Brekout-v5"]}, "did you mean Breakout"),
-        pytest.param([("a", "a2c_atari")], {"games": ["Pendulum-v1"]}, "continuous actions", marks=pytest.mark.slow),
-        pytest.param([("a", "a2c_atari --gamma 2")], {}, "--gamma must be", marks=pytest.mark.slow),
+        ([("a", "a2c_atari")], {"games": ["Pendulum-v1"]}, "continuous actions"),
+        ([("a", "a2c_atari --gamma 2")], {}, "--gamma must be"),
         ([("a", "a2c_atari --seed=3")], {}, "give --seeds"),
         ([("a", "a2c_atari --exp_name 'b")], {}, "No closing quotation"),
         ([("a", "ppo.py")], {}, "no script ppo.py"),
@@ -214,7 +207,6 @@ def test_bad_input_is_refused_before_any_run(variants, options, cause):
     assert not list(Path().iterdir())
 
 
-@pytest.mark.slow
 def test_the_57_games_have_ids_that_the_scripts_take():
     ids = plan.env_ids(["atari57", "space_invaders,PONG"], sticky=False)
     assert list(map(atari_game, ids)) == SETS["atari57"]

@@ -1,74 +1,10 @@
-"""Known values and known best policies, learnt through the real `train`."""
+"""Tasks that take longer to learn."""
 
-import importlib
-import re
-from pathlib import Path
 from statistics import fmean
 
 import pytest
-import torch
-from helpers import A2C, A3C, ADQN, DQN, ROOT, column, each, main, read, small, train
-
-QUICK = {
-    DQN: "--learning-rate 3e-3 --anneal-lr --total-timesteps 5000 --target-network-frequency 40 --end-e 0.3",
-    A2C: "--learning-rate 5e-3 --anneal-lr --optimizer-decay 0.9 --total-timesteps 16000 --num-envs 8",
-    ADQN: "--learning-rate 2e-3 --total-timesteps 16000 --num-envs 8 --target-network-frequency 200 --end-e 0.3",
-    A3C: "--learning-rate 2e-3 --total-timesteps 16000 --num-envs 8",
-}
-
-
-def learn(script, extra, states=1):
-    """The learnt Q-values, or values, of the first few states; and the run's folder."""
-    folder = train(script, f"{QUICK[script]} --gamma 0.9 {extra}")
-    with torch.no_grad():
-        output = script.load(folder)(torch.arange(states))
-    return (output if script is DQN else output[0 if script is ADQN else 1]).ravel().tolist(), folder
-
-
-@each()
-def test_time_limit_still_bootstraps(script):
-    """M3."""
-    values, _ = learn(script, "--env-id probes:Constant-v0 --max-episode-steps 8")
-    assert values == pytest.approx([10] * len(values), abs=0.3)
-
-
-@each()
-def test_it_bootstraps_from_the_true_last_observation(script):
-    values, _ = learn(script, "--env-id probes:Cutoff-v0", states=2)
-    assert values == pytest.approx([0.9, 0.9, 1, 1] if script in (DQN, ADQN) else [0.9, 1], abs=0.03)
-
-
-@pytest.mark.parametrize("extra", ["", "--no-dueling --no-double-q --prioritized-replay-alpha 0", "--tau 0.2"])
-def test_dqn_learns_the_optimal_q_values(extra):
-    values, _ = learn(DQN, f"--env-id probes:Chain-v0 --n-step 1 {extra}", states=2)
-    assert values == pytest.approx([0.2, 0.9, 1, 0], abs=0.03)
-
-
-def test_asynchronous_q_learns_the_optimal_q_values():
-    values, _ = learn(ADQN, "--env-id probes:Chain-v0 --num-steps 1 --total-timesteps 8000", states=2)
-    assert values == pytest.approx([0.2, 0.9, 1, 0], abs=0.03)
-
-
-@pytest.mark.parametrize(
-    ("script", "extra"), [(A2C, ""), (A2C, "--noisy --ent-coef 0"), (A3C, "")], ids=["a2c", "noisy", "a3c"]
-)
-def test_actor_critics_learn_the_optimal_policy_and_its_values(script, extra):
-    values, folder = learn(script, f"--env-id probes:Chain-v0 --eval-episodes 10 --eval-greedy {extra}", states=2)
-    assert values == pytest.approx([0.9, 1], abs=0.05)
-    assert read(folder)["eval_returns"] == [1] * 10
-
-
-def test_a_negative_reward_scale_minimises_a_cost():
-    _, folder = learn(A2C, "--env-id probes:Chain-v0 --reward-scale -1 --eval-episodes 10 --eval-greedy")
-    assert read(folder)["eval_returns"] == [0] * 10
-    assert set(column(folder, "charts/episodic_return")) == {0, 0.2, 1}
-
-
-def test_scaled_rewards_are_learnt_whatever_their_size():
-    (value,), _ = learn(
-        A2C, """--env-id probes:Constant-v0 --env-kwargs '{"reward": 1e4, "length": 2}' --norm-rewards --gae-lambda 0"""
-    )
-    assert value == pytest.approx((1 / 0.55) / 0.45, rel=0.1)  # returns are 1 and 1.9
+from helpers import A2C, A3C, ADQN, DQN, each, read, train
+from test_values import learn
 
 
 @each(ADQN, A3C)
@@ -93,21 +29,3 @@ def test_cartpole_is_learnt(script):
     """Random play scores about 22."""
     flags = f"--preset fast --hidden-size 64 --num-envs 16 --eval-episodes 10 {CARTPOLE[script]}"
     assert fmean(read(train(script, flags))["eval_returns"]) > 195
-
-
-def test_the_worked_change_in_the_docs_doubles_the_action_gaps(monkeypatch):
-    """Advantage learning keeps the best values, and divides each gap by 1 - weight."""
-    source = Path(DQN.__file__).read_text()
-    for hunk in re.findall(r"```diff\n(.*?)```", (ROOT / "docs" / "new-algorithm.md").read_text(), re.DOTALL):
-        lines = hunk.splitlines(keepends=True)
-        before, after = ("".join(line[1:] for line in lines if line[0] != other) for other in "+-")
-        assert source.count(before) == 1
-        source = source.replace(before, after)
-    Path("advantage_learning.py").write_text(source)
-    monkeypatch.syspath_prepend(Path.cwd())
-    copy = importlib.import_module("advantage_learning")
-
-    assert main(copy, small(DQN, f"{QUICK[DQN]} --gamma 0.9 --env-id probes:Chain-v0 --n-step 1")) == 0
-    values = copy.load("run")(torch.arange(2))
-    assert values.ravel().tolist() == pytest.approx([-0.5, 0.9, 1, -1], abs=0.03)
-    assert read("run", "config.json")["gap_weight"] == 0.5

@@ -10,17 +10,24 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from helpers import A2C, A3C, ADQN, DQN, checkpoints, column, load, main, make_envs, read, rows, run, same, small, train
-
-slow = pytest.mark.slow
-
-
-def each(*scripts):
-    """As in helpers.py, with the scripts that start workers marked slow."""
-    cases = [
-        pytest.param(s, id=s.__name__, marks=[slow] * (s in (ADQN, A3C))) for s in scripts or (DQN, A2C, ADQN, A3C)
-    ]
-    return pytest.mark.parametrize("script", cases)
+from helpers import (
+    A2C,
+    A3C,
+    ADQN,
+    DQN,
+    checkpoints,
+    column,
+    each,
+    load,
+    main,
+    make_envs,
+    read,
+    rows,
+    run,
+    same,
+    small,
+    train,
+)
 
 
 def task(name, **kwargs):
@@ -147,7 +154,6 @@ def test_a_target_is_reached_once_the_long_episodes_are_in(script):
 # The protocol
 
 
-@slow
 def test_breakout_opens_with_all_four_serves():
     """W6. A serve is known by where the ball crosses a row above the paddle, whenever it does."""
     envs, serves = make_envs("--env-id BreakoutNoFrameskip-v4 --frame-skip 1"), set()
@@ -185,7 +191,6 @@ def test_the_result_says_how_episodes_began(env_id, starts):
 # Evaluation
 
 
-@slow
 @pytest.mark.parametrize(
     ("script", "extra"),
     [(DQN, "--num-envs 1"), (A2C, "--num-envs 1 --eval-frequency 150"), (A2C, "--num-envs 2"), (A3C, "--num-envs 1")],

@@ -34,7 +34,6 @@ def test_the_grid_and_the_report_import_no_timing_tool():
     assert {name.split(".")[1] for name in names if name.startswith("benchmark.")} == SHIPPED
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_installed_command_trains_and_writes_a_copy_that_trains(monkeypatch, source):
     shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".*", "runs", "tests", "__pycache__"))

@@ -11,16 +11,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import A2C, A3C, ADQN, DQN, ROOT, each, make_envs, read, run, train, wait_for_step
+from helpers import A2C, DQN, ROOT, each, make_envs, read, run, train, wait_for_step
 
 from common import UsageError
 from common.errors import RunError
 
 QUICK = {"env_id": "CartPole-v1", "total_timesteps": 400, "eval_episodes": 2, "cuda": False, "run_dir": "run"}
-EVERY_SCRIPT = [DQN, A2C, *(pytest.param(script, marks=pytest.mark.slow) for script in (ADQN, A3C))]
 
 
-@pytest.mark.parametrize("script", EVERY_SCRIPT, ids=lambda script: script.__name__)
+@each()
 def test_train_applies_the_preset_and_returns_the_result_from_a_thread(script):
     """E7."""
     args = script.Args(preset="fast", **QUICK)
@@ -83,14 +82,12 @@ def test_an_interrupt_saves_and_the_same_call_goes_on():
     assert A2C.train(args)["global_step"] == saved + 80
 
 
-@pytest.mark.slow
 def test_importing_a_script_changes_nothing_in_torch():
     state = "torch.get_num_threads(), torch.get_rng_state().tolist(), signal.getsignal(2), torch.backends.cudnn.deterministic"
     code = f"import signal, torch; before = {state}; import dqn_per_nstep, a3c_async; assert before == ({state})"
     assert run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
 
 
-@pytest.mark.slow
 @each()
 def test_a_loaded_network_takes_gymnasiums_observations_and_has_a_derivative(script):
     """E8."""
@@ -101,13 +98,14 @@ def test_a_loaded_network_takes_gymnasiums_observations_and_has_a_derivative(scr
     own = [envs.step(torch.tensor([2])).obs for _ in range(20)][-1]
     frames = own.image.squeeze(-1)
     floats = frames.float().requires_grad_()
-    outputs = [network(given) if script is DQN else network(given)[0] for given in (own, frames, frames.numpy(), floats)]
+    outputs = [
+        network(given) if script is DQN else network(given)[0] for given in (own, frames, frames.numpy(), floats)
+    ]
     assert all(torch.equal(output, outputs[0]) for output in outputs)
     outputs[-1].max().backward()
     assert floats.grad.shape == (1, 4, 84, 84) and floats.grad.abs().sum(dim=(2, 3)).all()
 
 
-@pytest.mark.slow
 def test_the_code_in_the_docs_runs():
     """E8. Shortened: the agent has not learnt, and loses at Pong."""
     code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL))

@@ -479,7 +479,6 @@ def test_labels_stay_text():
     assert formats.as_csv([["=1", "@a", "-b", -1.5, 'c,"d"']]) == '\'=1,\'@a,\'-b,-1.5,"c,""d"""\r\n'
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Glyph")
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
 def test_every_figure_is_drawn_and_the_latex_compiles_whatever_the_labels(monkeypatch):

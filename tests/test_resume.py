@@ -79,7 +79,7 @@ def test_the_learner_is_restored_exactly(monkeypatch, script):
     [(A2C, "--noisy --norm-rewards"), (A2C, "--optimizer adam"), (ADQN, "--lstm"), (A3C, "--lstm")],
     ids=["a2c", "adam", "adqn", "a3c"],
 )
-def test_a_resume_between_two_episode_changes_nothing(script, extra):
+def test_a_resume_between_two_episodes_changes_nothing(script, extra):
     """The environment has no randomness and its games fit the rollouts, so a resume has nothing to lose."""
     flags = f"--env-id probes:Doubling-v0 --num-steps 4 --total-timesteps 640 {extra}"
     train(script, f"{flags} --stop-at 320")
@@ -187,6 +187,7 @@ def test_a_full_disk_in_the_middle_of_a_save_leaves_the_checkpoint_before():
     """R3. A limit on file size fails a write halfway, as a full disk does."""
     flags = "--checkpoint-frequency 100 --keep-checkpoints 1 --hidden-size 256"
     (before,) = checkpoints(train(DQN, f"{flags} --stop-at 200"))
+    Path("run/result.json").unlink()  # as if a signal had stopped it
     done = run(command(DQN, flags), preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)))
     assert done.returncode == 1
     assert done.stderr.startswith("error: cannot write run/checkpoints/step-000000000300.pt")

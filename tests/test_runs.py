@@ -180,7 +180,7 @@ def test_a_cost_reaches_its_target_from_above():
     assert read(train(DQN, f"{flags} --target-return 5"))["global_step"] == 40
 
 
-def test_evaluation_does_not_favour_short_episode():
+def test_evaluation_does_not_favour_short_episodes():
     scores = read(train(A2C, "--env-id probes:Lottery-v0 --total-timesteps 20 --eval-episodes 25"))["eval_returns"]
     lengths = [np.random.default_rng(seed).integers(1, 60) for seed in vector.seeds(10, 1, vector.EVALUATION)]
     assert scores == np.repeat(lengths, [3] * 5 + [2] * 5).tolist()

@@ -14,7 +14,6 @@ from helpers import A3C, ADQN, DQN, ROOT, checkpoints, load, main, read, rows
 
 STORED = ROOT / "tests" / "stored"
 NAMES = sorted(path.name.removesuffix(".tar.xz") for path in STORED.glob("*.tar.xz"))
-IN_WORKERS = [name for name in NAMES if "-a3c-" in name or "-adqn-" in name]
 every_run = pytest.mark.parametrize("name", NAMES)
 
 
@@ -70,7 +69,7 @@ def test_a_stored_run_evaluates_to_its_old_returns(name):
 
 
 @pytest.mark.parametrize("same_command", [True, False], ids=["same-command", "run-dir-alone"])
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n in IN_WORKERS)) for n in NAMES])
+@pytest.mark.parametrize("name", NAMES)
 def test_a_stored_run_goes_on_as_its_own_code_would(name, same_command):
     """W6: Breakout keeps its FIRE at reset. The outputs depend on the optimizer, the replay and every old value."""
     old = unpack(name)
@@ -99,7 +98,10 @@ def test_a_stored_run_keeps_the_values_that_it_began_with(capsys, name):
     in_force = json.loads(capsys.readouterr().out)
     kept = old.config.keys() - {"stop_at", "export_replay", "exp_name", "dry_run"}
     kept -= {"script", "format_version", "versions", "git_commit"}
-    assert {key: in_force[key] for key in kept} == {key: old.config[key] for key in kept}
+    expected = {key: old.config[key] for key in kept}
+    if "Breakout" in old.config["env_id"]:  # the starts that were then the default
+        expected["env_kwargs"] = '{"noop_max": 30, "noop_min": 0, "use_fire_reset": true}'
+    assert {key: in_force[key] for key in kept} == expected
 
 
 def test_a_stored_run_says_which_of_its_values_are_no_longer_the_presets(capsys):

@@ -104,7 +104,6 @@ def wandb_config(folder):
     return as_dict(item for update in updates for item in update.update)
 
 
-@pytest.mark.slow
 @each()
 def test_a_sweep_file_runs_as_an_agent_would_run_it(monkeypatch, script):
     sweep = yaml.safe_load((ROOT / "benchmark" / "sweeps" / f"{script.__name__}.yaml").read_text())
@@ -144,7 +143,6 @@ def make_sweep(server, **overrides):
     return ["wandb", "agent", "--count", "1", "my-team/my-paper/sweep1"]
 
 
-@pytest.mark.slow
 def test_wandb_sweep_and_wandb_agent_run_a_sweep_file_and_upload_its_metric(server):
     done = run(make_sweep(server, total_timesteps=200, max_episode_steps=10, eval_episodes=1))
     assert done.returncode == 0 and "WARNING" not in done.stderr, done.stderr
@@ -157,7 +155,6 @@ def test_wandb_sweep_and_wandb_agent_run_a_sweep_file_and_upload_its_metric(serv
     assert uploaded.summary["eval/return_mean"] == read("runs/run1")["eval_returns"][0]
 
 
-@pytest.mark.slow
 def test_a_pruned_run_saves_and_is_neither_preempted_nor_a_failure(server, monkeypatch):
     """L9."""
     monkeypatch.setenv("WANDB_AGENT_MAX_INITIAL_FAILURES", "1")
@@ -171,7 +168,6 @@ def test_a_pruned_run_saves_and_is_neither_preempted_nor_a_failure(server, monke
     assert not Path("runs/run1/result.json").exists()
 
 
-@pytest.mark.slow
 def test_a_preempted_sweep_run_says_so_and_resumes_when_queued_again_or_by_hand(server, monkeypatch):
     """R4."""
     agent = {"WANDB_SWEEP_ID": "sweep1", "WANDB_RUN_ID": "run1", "WANDB_PROJECT": "my-paper"}
@@ -189,7 +185,6 @@ def test_a_preempted_sweep_run_says_so_and_resumes_when_queued_again_or_by_hand(
     assert without_own_keys(uploaded.history) == rows("runs/run1")
 
 
-@pytest.mark.slow
 def test_the_stop_button_stops_a_run_as_a_signal_does(server, monkeypatch):
     monkeypatch.setenv("WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL", "1")
     with started(command(A2C, "--track --total-timesteps 1e7")) as process:
@@ -201,7 +196,6 @@ def test_the_stop_button_stops_a_run_as_a_signal_does(server, monkeypatch):
     assert (uploaded.preemptions, uploaded.exit_codes) == (0, [143])
 
 
-@pytest.mark.slow
 def test_a_killed_run_is_not_shown_as_finished(server):
     with started(command(A2C, "--track --total-timesteps 1e7")) as process:
         wait_for_step("run", 300)
@@ -210,7 +204,6 @@ def test_a_killed_run_is_not_shown_as_finished(server):
     assert process.returncode == -signal.SIGKILL and uploaded.exit_codes == [1]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("modes", ["offline offline", "online offline online offline"])
 def test_the_printed_sync_command_gives_one_whole_run(server, monkeypatch, capfd, modes):
     """L8."""
@@ -226,7 +219,6 @@ def test_the_printed_sync_command_gives_one_whole_run(server, monkeypatch, capfd
     assert uploaded.summary["global_step"] == 100 * start
 
 
-@pytest.mark.slow
 def test_the_printed_sync_command_uploads_what_a_lost_network_held_back(server, monkeypatch, capfd):
     monkeypatch.setattr(tracking, "UPLOAD_SECONDS", 1)
     server.takes_rows = False
@@ -237,7 +229,6 @@ def test_the_printed_sync_command_uploads_what_a_lost_network_held_back(server, 
     assert without_own_keys(uploaded.history) == rows("run")
 
 
-@pytest.mark.slow
 def test_a_killed_offline_run_uploads_whole(server, monkeypatch, capfd):
     monkeypatch.setenv("WANDB_MODE", "offline")
     words = "--track --total-timesteps 1e7 --checkpoint-frequency 100 --log-frequency 20"
@@ -259,7 +250,6 @@ def test_a_killed_offline_run_uploads_whole(server, monkeypatch, capfd):
     assert [row["global_step"] for row in uploaded.history if "charts/SPS" in row] == list(range(20, last_step + 1, 20))
 
 
-@pytest.mark.slow
 def test_trackers_get_no_stretch_twice_after_a_fall_back():
     words = "--track --tensorboard --checkpoint-frequency 100 --log-frequency 20 --capture-video --eval-episodes 1"
     assert run(command(DQN, f"{words} --stop-at 300 --eval-episodes 0 --no-capture-video")).returncode == 0
@@ -285,7 +275,6 @@ def assert_board_is_whole(folder):
     }
 
 
-@pytest.mark.slow
 def test_a_tracker_that_is_added_later_gets_the_rows_that_it_lacks():
     both = "--track --tensorboard"
     train(A2C, "--eval-episodes 1 --stop-at 200")
@@ -298,7 +287,6 @@ def test_a_tracker_that_is_added_later_gets_the_rows_that_it_lacks():
         assert_board_is_whole("run")
 
 
-@pytest.mark.slow
 def test_a_scripts_images_reach_wandb_and_its_histograms_both_trackers(monkeypatch, capfd):
     """E3, E4."""
     picture = np.arange(48, dtype=np.uint8).reshape(4, 4, 3)
@@ -326,7 +314,6 @@ def test_a_scripts_images_reach_wandb_and_its_histograms_both_trackers(monkeypat
     assert (event.step, shown.min, shown.bucket_limit, shown.bucket) == (600, 0, list(range(1, 33)), counts)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("first_mode", ["online", "offline"])
 def test_a_run_that_version_0_4_tracked_uploads_whole(server, monkeypatch, first_mode):
     """Its wandb.json names no last row, and its offline logs would replace what the server has."""
@@ -341,7 +328,6 @@ def test_a_run_that_version_0_4_tracked_uploads_whole(server, monkeypatch, first
     assert without_own_keys(uploaded.history) == rows("run") and (name == "old") == (first_mode == "online")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("trouble", ["no login", "a server that never answers"])
 def test_tracking_never_costs_the_training(server, monkeypatch, capfd, trouble):
     monkeypatch.setattr(tracking, "CONNECT_SECONDS", 4)

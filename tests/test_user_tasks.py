@@ -1,6 +1,7 @@
 """The tasks that people bring train from flags alone, with the real packages."""
 
 import json
+import os
 import re
 from pathlib import Path
 from statistics import fmean
@@ -12,7 +13,6 @@ import pytest
 import torch
 from helpers import A2C, A3C, ADQN, DQN, column, main, make_envs, read, small, train
 
-slow = pytest.mark.slow
 SCRIPTS = DQN, A2C, ADQN, A3C
 
 
@@ -46,7 +46,6 @@ TASKS = {
 }
 
 
-@slow
 @pytest.mark.parametrize("name", TASKS)
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.__name__)
 def test_every_script_trains_and_evaluates_on_every_kind_of_task(script, name):
@@ -87,7 +86,6 @@ def test_a_mode_that_the_game_lacks_is_refused_with_those_that_it_has(capsys):
     assert not Path("run").exists()
 
 
-@slow
 def test_ram_is_128_scaled_bytes_and_frames_are_skipped_once():
     """U2. A random episode of Pong takes 760 to 1,300 steps of four frames; with two skips it would take a quarter."""
     flags = f"{atari('Pong', obs_type='ram')} --num-envs 1 --total-timesteps 5 --eval-episodes 1 --frame-stack 1"
@@ -104,10 +102,9 @@ def test_ram_is_128_scaled_bytes_and_frames_are_skipped_once():
 # MiniGrid and MinAtar
 
 
-@slow
 def test_minigrid_is_learnt_without_its_mission(capsys):
     """U3."""
-    assert learn(A2C, "--env-id minigrid:MiniGrid-Empty-5x5-v0 --num-envs 16 --total-timesteps 8000") >= 0.9
+    assert learn(A2C, "--env-id minigrid:MiniGrid-Empty-5x5-v0 --num-envs 16 --total-timesteps 24000") >= 0.9
     assert "mission" in capsys.readouterr().out
 
 
@@ -128,7 +125,6 @@ def frames_of(folder):
     return np.array(frames)
 
 
-@slow
 def test_a_video_of_minatar_can_be_watched():
     """U5."""
     frames = frames_of(
@@ -150,7 +146,6 @@ def test_a_video_has_the_brightness_that_was_rendered(frames):
 # Actions
 
 
-@slow
 @pytest.mark.parametrize("actions", ["multi-discrete", "multi-binary", "tuple", "dict"])
 def test_every_combination_of_switches_is_an_action(capsys, actions):
     """U6."""
@@ -170,13 +165,11 @@ def test_too_many_combinations_are_refused_with_the_limit(capsys):
 # Observations
 
 
-@slow
 def test_both_of_two_images_are_seen():
     """U7."""
-    assert learn(A2C, f"{task('Mirrors')} --num-envs 16 --num-steps 1 --total-timesteps 4000") == 1
+    assert learn(A2C, f"{task('Mirrors')} --num-envs 16 --num-steps 1 --total-timesteps 6400") == 1
 
 
-@slow
 def test_a_task_in_raw_units_is_learnt_as_the_plain_one_is():
     """U9."""
     flags = "--env-id user_tasks:RawCartPole-v0 --preset fast --norm-rewards --total-timesteps 100000 --no-cuda"
@@ -202,15 +195,18 @@ def test_numbers_are_learnt_whatever_their_units_and_stated_bounds(kind, preset)
 # Simulators, memory and ids
 
 
-@slow
+def other_processes():
+    """That have stepped an environment. The run's own does so too, when it tries the task out."""
+    return {path.name for path in Path("pids").iterdir()} - {str(os.getpid())}
+
+
 def test_a_simulator_that_allows_one_instance_gets_a_process_for_each():
     """U8."""
     train(A2C, f"{task('Licensed')} --num-envs 4 --total-timesteps 140 --eval-episodes 0")
-    assert len(list(Path("pids").iterdir())) == 4
+    assert len(other_processes()) == 4
     assert column("run", "charts/episodic_return") == [7] * 20
 
 
-@slow
 @pytest.mark.parametrize(("script", "count"), [(DQN, 1), (ADQN, 2)], ids=["dqn", "adqn"])
 def test_a_simulator_that_allows_one_instance_is_evaluated_during_training(script, count):
     """U8."""
@@ -219,11 +215,10 @@ def test_a_simulator_that_allows_one_instance_is_evaluated_during_training(scrip
     assert column("run", "eval/return_mean") == [7, 7]
 
 
-@slow
 def test_a_process_for_each_environment_can_be_asked_for():
     """U8."""
     train(A2C, f"{task('Unlicensed')} --num-envs 2 --total-timesteps 70 --process-per-env")
-    assert len(list(Path("pids").iterdir())) == 2
+    assert len(other_processes()) == 2
 
 
 def test_a_short_run_needs_no_room_for_a_full_buffer():

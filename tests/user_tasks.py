@@ -344,7 +344,24 @@ class Wager(Task):
         return 4.0 * self.np_random.integers(2) if action else 1.0
 
 
-for task in (Lock, Hand, Wager):
+class Spot(Task):
+    """One step: name the quarter of the image that has a bright spot."""
+
+    observation_space, action_space = spaces.Box(0, 255, (36, 36, 1), np.uint8), spaces.Discrete(4)
+
+    def begin(self):
+        self.spot = self.np_random.integers(2, size=2)
+
+    def observe(self):
+        image, (top, left) = np.zeros((36, 36, 1), np.uint8), 6 + 18 * self.spot
+        image[top : top + 6, left : left + 6] = 255
+        return image
+
+    def reward(self, action):
+        return float(action == self.spot @ [2, 1])
+
+
+for task in (Lock, Hand, Wager, Spot):
     gym.register(f"{task.__name__}-v0", task)
 for task in (Timed, CoinLength, SharedClock, Licensed, Unlicensed, Breaks, Filmed, Lamps, Mirrors, Gauge, FloatFrames):
     gym.register(f"{task.__name__}-v0", task)

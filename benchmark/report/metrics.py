@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-from common.run.episodes import counted
 
 from benchmark.report.folders import Run
+from common.run.episodes import counted
 
 RETURN, EVALUATION = "charts/episodic_return", "eval/return_mean"
 EPISODE_KEYS = ("episode/start", "episode/oldest_running", "episode/resume")

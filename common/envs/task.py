@@ -128,10 +128,15 @@ class Task:
             raise UsageError(f"the environment {args.env_id} {error}; make them agree") from None
         self.sample = [vector.as_obs((images, vectors))[0] for images, vectors, _ in alone]
         self.slow = self.quickest > SLOW_STEP_SECONDS and args.process_per_env is None
-        if (args.capture_video or args.render) and (
-            "rgb_array" not in env.metadata.get("render_modes", []) or np.ndim(env.render()) not in (2, 3)  # type: ignore[arg-type]
-        ):
-            raise UsageError(f"--capture-video and --render need pictures from render(), which {args.env_id} lacks")
+        if args.capture_video or args.render:
+            try:
+                picture: Any = env.render() if "rgb_array" in env.metadata.get("render_modes", []) else None
+            except Exception as error:
+                picture = error
+            if np.ndim(picture) not in (2, 3):
+                raise UsageError(
+                    f"--capture-video and --render need pictures from render(), and {args.env_id} gave {picture!r:.200}"
+                )
         if args.process_per_env is None and args.num_envs > 1 and not self.atari_options:
             self.isolated = self.is_disturbed(env, alone)
         self.isolated |= bool(args.process_per_env)

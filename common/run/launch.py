@@ -1,5 +1,6 @@
 """The two ways into a script besides `train`: its command line, and loading what it trained."""
 
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -20,6 +21,7 @@ Network = TypeVar("Network", bound=nn.Module)
 
 def launch(train: Callable[[AnyFlags], object], cls: type[AnyFlags]) -> None:
     """Call `train` with the flags on the command line, and turn the way it ends into an exit status."""
+    gc.freeze()  # or the garbage collector goes through all of torch again and again, and once more at the exit
     processes.StopRequest.second_ctrl_c = staticmethod(lambda number, _: os._exit(128 + number))
     with processes.tolerate_lost_output(), exit_statuses():
         try:

@@ -62,7 +62,7 @@ class Run(Generic[AnyFlags]):
         cls, self.given = type(args), args.given
         self.folder = folder.Folder(args, script_path(cls).stem)
         self.path, config = self.folder.path, self.folder.config
-        if args.eval_only and not config:
+        if args.eval_only and not config and not args.dry_run:
             raise UsageError(f"--eval-only needs the --run-dir of a run, and {self.path} has no config.json")
         self.task = settings.settle(args, make_env, config)
         self.args: AnyFlags = self.task.args  # type: ignore[assignment]  # a copy, with every value in force
@@ -429,6 +429,8 @@ class Run(Generic[AnyFlags]):
         """A finished run takes a new label or tracker, and is evaluated again if the flags ask for something new."""
         args, result = self.args, self.result
         print(f"The run in {self.path} is finished, at step {result['global_step']:,}")
+        if any(version["hash"] != self.source.hash for version in result.get("code", [])[-1:]):
+            print("Other code than this trained it, and its result is that code's; to train again, use a new --run-dir")
         # --run-dir alone, or with a label or a tracker, asks for no evaluation.
         asks = self.given.keys() - flags.free_flags(type(args)) or any(name.startswith("eval_") for name in self.given)
         asked = args.eval_episodes, protocol(self.network, self.task)["eval_policy"]

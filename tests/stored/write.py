@@ -68,8 +68,9 @@ def sharpen(weights, preferences):
 
 def outputs(script, folder, observations):
     """The network's outputs on a batch of stacks. With an LSTM, also those of a second step from the first's state."""
-    from common import flags
     from common.observations import Obs
+
+    from common import flags
     from common.run import check_input
 
     task = check_input(script.Args(**flags.from_json(script.Args, json.loads((folder / "config.json").read_text()))))
