@@ -83,7 +83,8 @@ def test_an_interrupt_saves_and_the_same_call_goes_on():
 
 
 def test_importing_a_script_changes_nothing_in_torch():
-    state = "torch.get_num_threads(), torch.get_rng_state().tolist(), signal.getsignal(2), torch.backends.cudnn.deterministic"
+    state = "torch.get_num_threads(), torch.get_rng_state().tolist(), torch.backends.cudnn.deterministic"
+    state += ", signal.getsignal(2)"
     code = f"import signal, torch; before = {state}; import dqn_per_nstep, a3c_async; assert before == ({state})"
     assert run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
 

@@ -152,7 +152,8 @@ def world_and_task(num_envs, stack, n_step, spare_room, keep, seed, end_chance):
     size = max(16, num_envs * (stack + n_step) * (stack + 1)) + spare_room
     task = task_for(
         DQN,
-        f"""--env-id probes:Any-v0 --env-kwargs '{{"space": "grey"}}' --frame-size 2 --gamma 0.5 --batch-size 16 --total-timesteps 1e5
+        f"""--env-id probes:Any-v0 --env-kwargs '{{"space": "grey"}}' --frame-size 2 --gamma 0.5 --batch-size 16
+            --total-timesteps 1e5
         --num-envs {num_envs} --frame-stack {stack} --n-step {n_step} --buffer-size {size}
         --keep-positive {keep[0]} --keep-negative {keep[1]}""",
     )

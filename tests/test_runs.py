@@ -141,7 +141,8 @@ def test_dqn_schedules():
 @each()
 def test_a_loss_that_turns_nan_stops_the_run_and_spares_its_checkpoints(capsys, script):
     """R11."""
-    huge = """--env-id probes:Faulty-v0 --env-kwargs '{"fault": "huge"}' --total-timesteps 1000 --checkpoint-frequency 100 --keep-checkpoints 1"""
+    huge = """--env-id probes:Faulty-v0 --env-kwargs '{"fault": "huge"}' --total-timesteps 1000
+        --checkpoint-frequency 100 --keep-checkpoints 1"""
     assert main(script, small(script, huge)) == 1
     assert "training diverged" in capsys.readouterr().err
     (kept,) = map(load, checkpoints("run"))

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import tarfile
 from collections import Counter
 from pathlib import Path
@@ -142,7 +143,7 @@ def test_a_stored_run_keeps_its_whole_replay(name):
     assert len(checkpoints("run")) == 3
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in IN_WORKERS and "breakout" not in name])
+@pytest.mark.parametrize("name", [name for name in NAMES if not re.search("a3c|adqn|breakout", name)])
 def test_old_weights_in_a_new_run_mean_what_they_meant_or_are_refused(capsys, name):
     """Inputs that are now scaled, padded or left unmagnified must not reach weights that never saw them so."""
     old = unpack(name)
