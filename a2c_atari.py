@@ -31,7 +31,7 @@ from annotated_types import Gt, Le
 from gymnasium.wrappers import AtariPreprocessing, RepeatAction
 from torch import Tensor, nn
 
-from common import FREE, Flags, Obs, Run, Task, TimeStep, device
+from common import FREE, Flags, Obs, Run, Task, TimeStep, device, quick
 from common.flags import BelowOne, Fraction, Needs, Positive, Size, Weight
 
 
@@ -219,7 +219,7 @@ class Trunk(nn.Module):
         return self.hidden_layer(self.encode(obs))
 
 
-class NoisyDense(device.Dense):
+class NoisyDense(quick.Linear):
     """y = (W + sigma_W * outer(f(e_out), f(e_in))) x + b + sigma_b * f(e_out), where f(e) = sign(e) sqrt(|e|).
 
     The noise stays as it is until `resample`. In evaluation there is none.
@@ -246,7 +246,7 @@ class ActorCritic(nn.Module):
     def __init__(self, args: Args, task: Task) -> None:
         super().__init__()
         self.eval_greedy = args.eval_greedy
-        dense = NoisyDense if args.noisy else device.Dense
+        dense = NoisyDense if args.noisy else quick.Linear
         self.trunk = Trunk(args, task, args.hidden_size, dense)
         self.actor = dense(args.hidden_size, task.num_actions)
         self.critic = dense(args.hidden_size, 1)
@@ -306,7 +306,7 @@ class RewardScaler(nn.Module):
         return rewards / variance.sqrt().float()
 
 
-class RMSProp(torch.optim.Optimizer):
+class RMSProp(quick.Optimizer):
     """v = alpha v + (1 - alpha) g^2, starting at 1; w -= lr g / sqrt(v + eps).
 
     torch's own starts at 0 and adds eps outside the root, and A2C scores differently with it.
@@ -320,10 +320,14 @@ class RMSProp(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
-        for weight in (weight for weight in group["params"] if weight.grad is not None):
-            square = self.state[weight]["square"]
-            square.mul_(group["alpha"]).addcmul_(weight.grad, weight.grad, value=1 - group["alpha"])
-            weight.addcmul_(weight.grad, (square + group["eps"]).rsqrt_().mul_(-group["lr"]))
+        weights = [weight for weight in group["params"] if weight.grad is not None]
+        grads, squares = [weight.grad for weight in weights], [self.state[weight]["square"] for weight in weights]
+        torch._foreach_mul_(squares, group["alpha"])  # each of these lines is one launch for all the tensors
+        torch._foreach_addcmul_(squares, grads, grads, 1 - group["alpha"])
+        rates = torch._foreach_add(squares, group["eps"])
+        torch._foreach_rsqrt_(rates)
+        torch._foreach_mul_(rates, -group["lr"])
+        torch._foreach_addcmul_(weights, grads, rates)
 
 
 def learning_rate(args: Args, step: int) -> float:
@@ -335,6 +339,15 @@ def learning_rate(args: Args, step: int) -> float:
 def sample(logits: Tensor) -> Tensor:
     """A draw from softmax(logits) for each row: adding Gumbel noise makes the argmax one."""
     return (logits.detach() - torch.empty_like(logits).exponential_().log()).argmax(dim=1)
+
+
+def act(network: ActorCritic, obs: Obs) -> tuple[Tensor, Tensor]:
+    """Sampled actions, and the trunk's features for `update` to reuse. A GPU gives none: there one pass is quicker."""
+    with torch.set_grad_enabled(obs.device.type == "cpu"):
+        features = network.trunk.encode(obs)
+    with torch.no_grad():
+        actions = sample(network.actor(network.trunk.hidden_layer(features)))
+    return actions, features if features.requires_grad else features[:, :0]
 
 
 def gae(rollout: Rollout, values: Tensor, bootstrap: Tensor, gamma: float, lam: float) -> Tensor:
@@ -380,7 +393,7 @@ def actor_critic_loss(
 def make_optimizer(args: Args, network: nn.Module) -> torch.optim.Optimizer:
     lr, decay, eps = args.learning_rate, args.optimizer_decay, args.optimizer_eps
     if args.optimizer == "adam":
-        return torch.optim.Adam(network.parameters(), lr, (0.9, decay), eps, fused=True)
+        return quick.Adam(network.parameters(), lr, (0.9, decay), eps)
     return RMSProp(network.parameters(), lr, decay, eps)
 
 
@@ -390,7 +403,7 @@ def update(
     """One gradient step on a rollout. Returns the metrics."""
     features = rollout.features  # REUSED from acting, with their graph; to take a second step, always encode afresh
     if not features.requires_grad:
-        features = network.trunk.encode(rollout.obs.flatten(0, 1)).view_as(features)
+        features = network.trunk.encode(rollout.obs.flatten(0, 1)).unflatten(0, rollout.actions.shape)
     logits, values = network.heads(features)
     with torch.no_grad():
         _, bootstrap = network(next_obs)
@@ -400,7 +413,7 @@ def update(
     optimizer.param_groups[0]["lr"] = lr
     optimizer.zero_grad()
     loss.backward()
-    grad_norm = device.clip_gradients(network.parameters(), args.max_grad_norm)
+    grad_norm = quick.clip_grad_norm_(network.parameters(), args.max_grad_norm)
     optimizer.step()
     return {**metrics, "losses/grad_norm": grad_norm}
 
@@ -415,7 +428,9 @@ def train(args: Args) -> dict[str, Any]:
         optimizer = make_optimizer(args, network)
         scaler = RewardScaler(args)
         run.start(network, optimizer=optimizer, scaler=scaler)  # what is saved, and restored on a resume
-        learn = run.graphed(partial(update, args, network, optimizer), optimizer)  # recorded, with --cudagraphs
+        # On a CPU these are the functions themselves. They take tensors to a GPU and back, as CUDA graphs if asked.
+        choose = run.graphed(partial(act, network))
+        learn = run.graphed(partial(update, args, network, optimizer), optimizer)
 
         noisy_layers = [layer for layer in network.modules() if isinstance(layer, NoisyDense)]
         envs = run.make_envs()
@@ -427,22 +442,20 @@ def train(args: Args) -> dict[str, Any]:
 
             steps = []
             for _ in range(args.num_steps):
-                obs = device.upload(timestep.obs, run.device)
-                with torch.set_grad_enabled(run.device.type == "cpu"):  # there a second pass costs more than launches
-                    features = network.trunk.encode(obs)
-                with torch.no_grad():
-                    logits, values = network.heads(features)
-                    actions = sample(logits)
-                    timestep = envs.step(actions)  # raw rewards, and Gymnasium's info
-                    final_values = network(timestep.final_obs)[1] if timestep.truncated.any() else values
+                obs = timestep.obs
+                actions, features = choose(obs)
+                timestep = envs.step(actions)  # raw rewards, and Gymnasium's info
+                final_values = torch.zeros(args.num_envs)
+                if timestep.truncated.any():
+                    final_values = network(timestep.final_obs)[1].detach().cpu()
                 rewards, terminated = learning_signal(args, timestep)
                 if args.norm_rewards:
                     rewards = scaler(rewards, terminated | timestep.truncated)
                 steps.append(Rollout(obs, features, actions, rewards, terminated, timestep.truncated, final_values))
                 run.advance(args.num_envs, timestep.episodes)
 
-            rollout = device.upload(Rollout._make(map(torch.stack, zip(*steps, strict=True))), run.device)
-            metrics = learn(rollout, device.upload(timestep.obs, run.device), lr)
+            rollout = Rollout._make(map(torch.stack, zip(*steps, strict=True)))
+            metrics = learn(rollout, timestep.obs, lr)
             run.metrics.update({**metrics, "charts/learning_rate": lr})
         return run.finish()
 

@@ -31,7 +31,7 @@ from annotated_types import Gt, Le
 from gymnasium.wrappers import AtariPreprocessing, RepeatAction
 from torch import Tensor, nn
 
-from common import FREE, Flags, Obs, Run, Task, TimeStep, Worker, Workers, device
+from common import FREE, Flags, Obs, Run, Task, TimeStep, Worker, Workers, device, quick
 from common.flags import BelowOne, Fraction, Needs, Positive, Size, Weight
 
 
@@ -185,7 +185,7 @@ class Trunk(nn.Module):
         self.vector = nn.Sequential(nn.Linear(size, units), nn.ReLU(inplace=True)) if size else None
         with torch.no_grad():
             features = self.eval().encode(task.blank_obs()).shape[1]
-        self.join = device.Dense(features, width)
+        self.join = quick.Linear(features, width)
         self.norm = nn.LayerNorm(width) if args.layer_norm else nn.Identity()
         self.train().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -411,7 +411,7 @@ def worker_loop(args: Args, worker: Worker, shared: ActorCritic, optimizer: Shar
 
         local.zero_grad()
         (args.num_steps * loss).backward()  # summed over time, averaged over environments
-        grad_norm = device.clip_gradients(weights, args.max_grad_norm)
+        grad_norm = quick.clip_grad_norm_(weights, args.max_grad_norm)
         optimizer.step(shared, local, lr)
         copy_tensors(buffers, shared_buffers)
         worker.metrics = {**metrics, "losses/grad_norm": grad_norm, "charts/learning_rate": lr}

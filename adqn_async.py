@@ -32,7 +32,7 @@ from annotated_types import Gt, Le
 from gymnasium.wrappers import AtariPreprocessing, RepeatAction
 from torch import Tensor, nn
 
-from common import FREE, Flags, Obs, Run, Task, TimeStep, Worker, Workers, device
+from common import FREE, Flags, Obs, Run, Task, TimeStep, Worker, Workers, device, quick
 from common.flags import BelowOne, Count, Fraction, Needs, Positive, Size
 
 
@@ -193,7 +193,7 @@ class Trunk(nn.Module):
         self.vector = nn.Sequential(nn.Linear(size, units), nn.ReLU(inplace=True)) if size else None
         with torch.no_grad():
             features = self.eval().encode(task.blank_obs()).shape[1]
-        self.join = device.Dense(features, width)
+        self.join = quick.Linear(features, width)
         self.norm = nn.LayerNorm(width) if args.layer_norm else nn.Identity()
         self.train().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -422,7 +422,7 @@ def worker_loop(args: Args, worker: Worker, shared: QNetwork, target: Target, op
 
         local.zero_grad()
         (args.num_steps * loss).backward()  # summed over time, averaged over environments
-        grad_norm = device.clip_gradients(weights, args.max_grad_norm)
+        grad_norm = quick.clip_grad_norm_(weights, args.max_grad_norm)
         optimizer.step(shared, local, lr)
         copy_tensors(buffers, shared_buffers)
         target.refresh(shared, worker.step // args.target_network_frequency)

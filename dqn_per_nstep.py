@@ -36,7 +36,7 @@ from annotated_types import Gt, Le
 from gymnasium.wrappers import AtariPreprocessing, RepeatAction
 from torch import Tensor, nn
 
-from common import FREE, Flags, Obs, Run, Task, TimeStep, UsageError, device
+from common import FREE, Flags, Obs, Run, Task, TimeStep, UsageError, device, quick
 from common.flags import BelowOne, Count, Fraction, Needs, Positive, Size, Weight
 
 
@@ -226,7 +226,7 @@ class Trunk(nn.Module):
         self.vector = nn.Sequential(nn.Linear(size, units), nn.ReLU(inplace=True)) if size else None
         with torch.no_grad():
             features = self.eval().encode(task.blank_obs()).shape[1]
-        self.join = device.Dense(features, width)
+        self.join = quick.Linear(features, width)
         self.norm = nn.LayerNorm(width) if args.layer_norm else nn.Identity()
         self.train().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -281,13 +281,13 @@ class QNetwork(nn.Module):
         return self.value(value_stream) + advantages - advantages.mean(dim=1, keepdim=True)
 
     @torch.no_grad()
-    def act(self, obs: Obs, epsilon: float, temperature: float = 0.0) -> Tensor:
-        """Epsilon-greedy actions, (N,), on the CPU."""
+    def act(self, obs: Obs, epsilon: float, temperature: float = 0.0, graphed: Any = None) -> Tensor:
+        """Epsilon-greedy actions, (N,), on the CPU. `graphed` is this network as `run.graphed` gives it."""
         explore = torch.rand(len(obs)) < epsilon
         random_actions = torch.randint(self.num_actions, explore.shape)
         if explore.all():
             return random_actions
-        q = self(obs).cpu()
+        q = (graphed or self)(obs).cpu()
         if temperature:  # adding Gumbel noise makes the argmax a draw from the softmax
             q = q - temperature * torch.empty_like(q).exponential_().log()
         return torch.where(explore, random_actions, q.argmax(dim=1))
@@ -298,33 +298,35 @@ class QNetwork(nn.Module):
 
 
 class Priorities:
-    """Draws slots in proportion to their priorities, which lie in rows of about sqrt(size) with a sum for each row.
+    """Draws slots in proportion to their priorities, which lie in rows with a sum for each row.
 
     A sum is always recomputed from its row, never adjusted, so rounding errors cannot build up.
     """
 
-    def __init__(self, size: int, place: torch.device) -> None:
-        self.width = math.isqrt(size - 1) + 1
-        self.rows = torch.zeros(self.width, self.width, dtype=torch.float64, device=place)
-        self.sums = self.rows.sum(dim=1)
-        self.slots = self.rows.view(-1)
+    def __init__(self, size: int) -> None:
+        self.width = math.isqrt(size // 32) + 1  # a batch searches the sums once, and a row for each of its draws
+        self.rows = np.zeros((math.ceil(size / self.width), self.width))
+        self.slots = self.rows.ravel()[:size]
+        self.sums = np.zeros(len(self.rows))
+        self.stale = np.zeros(len(self.rows), bool)  # rows that have changed since they were summed
 
-    def set(self, slots: Tensor, priorities: Tensor) -> None:
+    def set(self, slots: np.ndarray, priorities: np.ndarray | float) -> None:
         self.slots[slots] = priorities
-        rows = slots // self.width
-        self.sums[rows] = self.rows.index_select(0, rows).sum(dim=1)
+        self.stale[slots // self.width] = True
 
-    def sample(self, count: int) -> Tensor:
+    def sample(self, count: int) -> np.ndarray:
         """One slot from each of `count` equal shares of the total."""
-        short = 1 - 1e-12  # aiming just short of a total, a search cannot be rounded past it, on to an empty slot
-        ends = self.sums.cumsum(dim=0)
-        shares = torch.arange(count, device=ends.device) + ends.new_empty(count).uniform_()
-        mass = shares / count * (ends[-1] * short)
-        rows = torch.searchsorted(ends, mass, right=True)
+        (stale,) = self.stale.nonzero()
+        self.sums[stale], self.stale[stale] = self.rows.take(stale, axis=0).sum(axis=1), False
 
-        row_ends = self.rows.index_select(0, rows).cumsum(dim=1)
-        rest = (mass - ends[rows] + self.sums[rows]).clamp(min=0).minimum(row_ends[:, -1] * short)
-        return rows * self.width + torch.searchsorted(row_ends, rest.unsqueeze(1), right=True).squeeze(1)
+        short = 1 - 1e-12  # aiming just short of a total, a search cannot be rounded past it, on to an empty slot
+        ends = self.sums.cumsum()
+        mass = (np.arange(count) + torch.rand(count, dtype=torch.float64).numpy()) * (ends[-1] * short / count)
+        rows = ends.searchsorted(mass, side="right")
+
+        row_ends = self.rows.take(rows, axis=0).cumsum(axis=1)
+        rest = np.minimum(np.maximum(mass - ends[rows] + self.sums[rows], 0), row_ends[:, -1] * short)
+        return rows * self.width + (row_ends > rest[:, None]).argmax(axis=1)
 
 
 class Transition(NamedTuple):
@@ -350,7 +352,7 @@ class Replay:
     """Prioritized n-step replay that stores each frame once.
 
     Frames go round a ring, and get ids as they come; a stack is a list of those. A transition shares the slot of its
-    oldest frame, so it is overwritten before any other frame that it needs.
+    oldest frame, so it is overwritten before any other frame that it needs. Frames go on a GPU that has room for them.
     """
 
     if_lost = "--no-checkpoint-replay resumes the run without its replay buffer"
@@ -365,15 +367,14 @@ class Replay:
         # A step stores a frame, and a stack more if it ends an episode. So does each resume.
         self.size = min(args.buffer_size, least + (args.total_timesteps + 100 * args.num_envs) * (self.stack + 1))
         slot_bytes = task.layout.frame_bytes + 8 * self.stack + 20
-        self.device = device.place_buffer(self.size, slot_bytes, learner, f"--buffer-size {args.buffer_size}")
-        self.frames = task.layout.empty(self.size, self.device)
-        self.priorities = Priorities(self.size, self.device)  # 0 where a slot has no transition
-        self.max_priority = torch.ones((), dtype=torch.float64, device=self.device)
-        self.integers = torch.zeros(self.size, 2 * self.stack + 1, dtype=torch.int32, device=self.device)
-        self.floats = torch.zeros(self.size, 2, device=self.device)
+        place = device.place_buffer(self.size, slot_bytes, learner, f"--buffer-size {args.buffer_size}")
+        self.frames = task.layout.empty(self.size, place)
+        self.priorities, self.max_priority = Priorities(self.size), 1.0  # 0 where a slot has no transition
+        self.integers = np.zeros((self.size, 2 * self.stack + 1), np.int32)
+        self.floats = np.zeros((self.size, 2), np.float32)
         self.frame_slots, self.actions = self.integers[:, :-1], self.integers[:, -1]  # obs's frames, then next_obs's
-        self.returns, self.discounts = self.floats.unbind(dim=1)
-        self.tables = [self.integers, self.floats, self.priorities.slots]  # a row for each slot, saved in checkpoints
+        self.returns, self.discounts = self.floats.T
+        self.tables: list[np.ndarray] = [self.integers, self.floats, self.priorities.slots]  # saved in checkpoints
 
         self.count = self.steps = 0  # frames and steps so far
         self.stacks: list[list[int]] = [[] for _ in range(args.num_envs)]  # what each environment shows
@@ -396,7 +397,7 @@ class Replay:
 
         # Nothing is bootstrapped from the frame after an episode terminates, so that one is not stored.
         envs = [env for env in range(len(actions)) if not (ended[env] and restarted[env])]
-        frame_ids = self.append(timestep.final_obs[envs, -1])
+        frame_ids = self.append(timestep.final_obs[:, -1][np.array(envs, int)])
         for env, frame_id in zip(envs, frame_ids, strict=True):
             self.stacks[env] = [*self.stacks[env][1:], frame_id]
         transitions = []
@@ -422,67 +423,60 @@ class Replay:
     def append(self, frames: Obs) -> list[int]:
         """Write frames over the oldest ones, whose transitions go with them, and return their ids."""
         frame_ids = self.next_ids(len(frames))
-        slots = self.slots_of(frame_ids)
-        self.priorities.set(slots, torch.zeros_like(self.max_priority))
-        self.frames[slots] = device.upload(frames, self.device)
+        slots = np.array(frame_ids, int) % self.size
+        self.priorities.set(slots, 0)
+        self.frames[slots] = frames
         return frame_ids
 
     def next_ids(self, count: int) -> list[int]:
         self.count += count
         return list(range(self.count - count, self.count))
 
-    def slots_of(self, frame_ids: list[int]) -> Tensor:
-        return device.upload(torch.tensor([i % self.size for i in frame_ids], dtype=torch.long), self.device)
-
     def store(self, transitions: list[Transition]) -> None:
         """New transitions get the largest priority so far."""
         if transitions:
-            rows = [[*(i % self.size for i in t.frame_ids), t.action] for t in transitions]
-            integers = device.upload(torch.tensor(rows, dtype=torch.int32), self.device)
-            floats = device.upload(torch.tensor([(t.n_step_return, t.discount) for t in transitions]), self.device)
-            slots = integers[:, 0].long()
-            self.integers[slots], self.floats[slots] = integers, floats
+            frame_ids, actions, returns, discounts = zip(*transitions, strict=True)
+            frame_slots = np.array(frame_ids) % self.size
+            slots = frame_slots[:, 0]
+            self.frame_slots[slots], self.actions[slots] = frame_slots, actions
+            self.returns[slots], self.discounts[slots] = returns, discounts
             self.priorities.set(slots, self.max_priority)
 
     def sample(self, beta: float) -> Batch:
         """P(i) = priority_i / sum of priorities, and weight_i = (N P(i))^-beta, divided by the batch's largest."""
         slots = self.priorities.sample(self.args.batch_size)
-        priorities, (stacks, next_stacks) = self.priorities.slots[slots], self.frame_slots[slots].chunk(2, dim=1)
+        priorities = self.priorities.slots[slots]
+        stacks = self.frames[self.frame_slots[slots].reshape(-1, 2, self.stack).swapaxes(0, 1)]
         return Batch(
-            obs=self.frames[stacks],
-            actions=self.actions[slots].long(),
-            returns=self.returns[slots],
-            discounts=self.discounts[slots],
-            next_obs=self.frames[next_stacks],
-            weights=(priorities.min() / priorities).pow(beta).float(),
-            slots=slots,
+            obs=stacks[0],
+            actions=torch.from_numpy(self.actions[slots].astype(np.int64)),
+            returns=torch.from_numpy(self.returns[slots]),
+            discounts=torch.from_numpy(self.discounts[slots]),
+            next_obs=stacks[1],
+            weights=torch.from_numpy(((priorities.min() / priorities) ** beta).astype(np.float32)),
+            slots=torch.from_numpy(slots),
         )
 
     def reprioritize(self, slots: Tensor, td_errors: Tensor) -> None:
         """priority = (|TD error| + eps)^alpha. A NaN is left for the loss to report."""
-        errors = td_errors.nan_to_num().abs().to(self.device).double()
+        errors = abs(td_errors.nan_to_num().numpy()).astype(np.float64)
         priorities = (errors + self.args.prioritized_replay_eps) ** self.args.prioritized_replay_alpha
-        self.priorities.set(slots, priorities)
-        self.max_priority.clamp_(min=priorities.max())
+        self.priorities.set(slots.numpy(), priorities)
+        self.max_priority = max(self.max_priority, float(priorities.max()))
 
     def state_dict(self) -> dict[str, Any]:
         """All but the frames, which a checkpoint saves piece by piece."""
-        tables = [table[: self.count].to("cpu", copy=True) for table in self.tables]
+        tables = [torch.tensor(table[: self.count]) for table in self.tables]
         host = {"count": self.count, "steps": self.steps, "stacks": self.stacks, "windows": self.n_step_buffers}
         return {"tables": tables, "top_priority": self.max_priority, "host": host}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for table, saved in zip(self.tables, state["tables"], strict=True):
-            table[: len(saved)] = saved
-        self.priorities.sums.copy_(self.priorities.rows.sum(dim=1))
-        self.max_priority.copy_(state["top_priority"])
+            table[: len(saved)] = saved[: self.size].numpy()
+        self.priorities.stale[:], self.max_priority = True, float(state["top_priority"])
         host = state["host"]
-        self.count, self.steps, self.stacks, self.n_step_buffers = (
-            host["count"],
-            host["steps"],
-            host["stacks"],
-            host["windows"],
-        )
+        self.count, self.steps = host["count"], host["steps"]
+        self.stacks, self.n_step_buffers = host["stacks"], host["windows"]
 
 
 class ForgetfulReplay(Replay):
@@ -501,7 +495,7 @@ class ForgetfulReplay(Replay):
             if n_step_return and torch.rand(()) < chance:
                 self.pinned.update(self.frame_slots[slot].tolist())
             else:
-                self.priorities.set(self.slots_of([slot]), torch.zeros_like(self.max_priority))
+                self.priorities.set(np.array([slot]), 0)
             if slot not in self.pinned:
                 frame_ids.append(self.count)
             self.pinned.discard(slot)
@@ -524,11 +518,10 @@ class ForgetfulReplay(Replay):
 
 def export(replay: Replay) -> dict[str, np.ndarray]:
     """For offline RL: the frames, and the transitions, whose obs and next_obs are rows of frame indices."""
-    slots, frames = replay.priorities.slots.nonzero().squeeze(1), replay.frames[: replay.count]
-    obs, next_obs = replay.frame_slots[slots].chunk(2, dim=1)
-    columns = {"images": frames.image, "vectors": frames.vector, "obs": obs, "next_obs": next_obs}
-    columns |= {name: getattr(replay, name)[slots] for name in ("actions", "returns", "discounts")}
-    return {name: column.cpu().numpy() for name, column in columns.items()}
+    (slots,), frames = replay.priorities.slots.nonzero(), replay.frames[: replay.count].to("cpu")
+    obs, next_obs = np.split(replay.frame_slots[slots], 2, axis=1)
+    columns = {"images": frames.image.numpy(), "vectors": frames.vector.numpy(), "obs": obs, "next_obs": next_obs}
+    return columns | {name: getattr(replay, name)[slots] for name in ("actions", "returns", "discounts")}
 
 
 def linear_schedule(start: float, end: float, elapsed: float, duration: float) -> float:
@@ -572,7 +565,7 @@ def update(
     optimizer.param_groups[0]["lr"] = lr
     optimizer.zero_grad()
     loss.backward()
-    grad_norm = device.clip_gradients(network.parameters(), args.max_grad_norm)
+    grad_norm = quick.clip_grad_norm_(network.parameters(), args.max_grad_norm)
     optimizer.step()
     q = q.detach()
     return targets - q, {"losses/td_loss": loss.detach(), "losses/q_values": q.mean(), "losses/grad_norm": grad_norm}
@@ -595,15 +588,13 @@ def train(args: Args) -> dict[str, Any]:
         if run.nothing_to_train:  # a finished run, --eval-only or --dry-run
             return run.finish()
         target = copy.deepcopy(network).requires_grad_(False).eval()
-        optimizer = torch.optim.Adam(network.parameters(), args.learning_rate, eps=args.adam_eps, fused=True)
+        optimizer = quick.Adam(network.parameters(), args.learning_rate, eps=args.adam_eps)
         replay = (ForgetfulReplay if args.keep_positive or args.keep_negative else Replay)(args, run.task, run.device)
         # All that a checkpoint holds. A resumed run gets it back here.
         saved_replay = replay if args.checkpoint_replay or run.finished else None
         run.start(network, target=target, optimizer=optimizer, replay=saved_replay)
-        # These three are the functions themselves or, with --cudagraphs, recordings of them.
-        learn = run.graphed(partial(update, args, network, target, optimizer), optimizer)
-        sample = run.graphed(replay.sample, on=replay.device)
-        reprioritize = run.graphed(replay.reprioritize, on=replay.device)
+        # On a CPU these are the functions themselves. They take tensors to a GPU and back, as CUDA graphs if asked.
+        graphed, learn = run.graphed(network), run.graphed(partial(update, args, network, target, optimizer), optimizer)
 
         total = args.total_timesteps
         warm_up = max(args.learning_starts, args.n_step * args.num_envs)  # the first returns take n steps to complete
@@ -619,13 +610,13 @@ def train(args: Args) -> dict[str, Any]:
             lr = learning_rate(args, run.step)
             run.metrics.update({"charts/epsilon": epsilon, "charts/beta": beta, "charts/learning_rate": lr})
 
-            actions = network.act(timestep.obs, epsilon, args.temperature)
+            actions = network.act(timestep.obs, epsilon, args.temperature, graphed)
             envs.send(actions)  # beside a GPU, the emulators run while it learns
             for step in range(run.step + 1, run.step + args.num_envs + 1):
                 if step % args.train_frequency == 0 and replay.steps + args.num_envs > warm_up:
-                    batch = sample(beta)
-                    td_errors, metrics = learn(device.upload(batch, run.device), lr)
-                    reprioritize(batch.slots, td_errors)
+                    batch = replay.sample(beta)
+                    td_errors, metrics = learn(batch, lr)
+                    replay.reprioritize(batch.slots, td_errors)
                     run.metrics.update(metrics)
                 if step % args.target_network_frequency == 0:
                     update_target(target, network, args.tau)

@@ -15,7 +15,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 collecting = gc.isenabled()
 gc.disable()
 
-from common import device
+from common import device, quick
 from common.envs.obs import Obs
 from common.envs.registry import is_atari_screen, make
 from common.envs.task import Task
@@ -44,4 +44,5 @@ __all__ = [
     "launch",
     "load_network",
     "make",
+    "quick",
 ]

@@ -1,21 +1,20 @@
-"""The device, and how torch computes on it: threads, precision, uploads and CUDA graphs."""
+"""The device, and how torch computes on it: threads, precision, and copies to and from it."""
 
 import contextlib
 import ctypes
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar, cast
+from collections.abc import Iterator
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from common.errors import UsageError
 from common.flags import Flags
 from common.machine import free_memory
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
-ONEDNN = torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()
-WARM_UP_CALLS = 3  # run as usual, so that optimizers and libraries have made their state before a graph's capture
+ALIGNMENT = 256  # bytes; cuDNN and cuBLAS pick slower kernels for tensors that are not aligned
 Tensors = TypeVar("Tensors", bound=Any)
 
 
@@ -86,95 +85,34 @@ def autocast(precision: str, device: torch.device) -> contextlib.AbstractContext
     return contextlib.nullcontext()
 
 
-def upload(tensors: Tensors, device: torch.device) -> Tensors:
-    """A tensor, a batch of observations, or a named tuple of them, on `device`.
+def padded(tensor: Tensor) -> int:
+    return tensor.nbytes + -tensor.nbytes % ALIGNMENT
 
-    Through pinned memory, the host waits neither for the copy nor for the GPU's earlier work.
+
+def unpack(buffer: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+    """Views of a buffer of bytes, with the shapes and types of `tensors`."""
+    pieces = zip(buffer.split(list(map(padded, tensors))), tensors, strict=True) if tensors else []
+    return [piece[: like.nbytes].view(like.dtype).view(like.shape) for piece, like in pieces]
+
+
+def pack(tensors: list[Tensor], device: torch.device, pin: bool = False) -> Tensor:
+    """One buffer of bytes with a copy of these tensors, which are on `device`."""
+    buffer = torch.empty(sum(map(padded, tensors)), dtype=torch.uint8, device=device, pin_memory=pin)
+    if tensors:
+        torch._foreach_copy_(unpack(buffer, tensors), tensors)
+    return buffer
+
+
+def move(tensors: Tensors, device: torch.device) -> Tensors:
+    """From the host to `device` or back, in one copy: a tensor or an Obs, or those in tuples, lists and dicts.
+
+    An upload goes through pinned memory, so the host waits neither for it nor for the GPU's earlier work.
     """
-    if isinstance(tensors, tuple):
-        return type(tensors)(*(upload(part, device) for part in tensors))
-    if tensors.device == device:
-        return tensors
-    if not isinstance(tensors, Tensor):
-        return tensors.map(lambda part: upload(part, device))
-    pin = tensors.is_cpu and device.type == "cuda"
-    return cast(Tensors, (tensors.contiguous().pin_memory() if pin else tensors).to(device, non_blocking=pin))
-
-
-def clip_gradients(weights: Iterable[Tensor], max_norm: float) -> Tensor:
-    """torch's clip_grad_norm_. On a CPU this one scales only when it has to, which saves a pass over the gradients."""
-    weights = list(weights)
-    grads = [weight.grad for weight in weights if weight.grad is not None]
-    if not grads[0].is_cpu:
-        return nn.utils.clip_grad_norm_(weights, max_norm)
-    flat = [grad.as_strided([grad.numel()], [1]) for grad in grads]  # in memory's order, whatever the layout
-    norm = torch.stack([part @ part for part in flat]).sum().sqrt()
-    if norm > max_norm:
-        torch._foreach_mul_(grads, max_norm / norm.item())
-    return norm
-
-
-class Dense(nn.Linear):
-    """nn.Linear, with a large float32 batch on a CPU left to oneDNN: torch's default takes twice as long on Zen 5."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        large = x.dim() == 2 and len(x) > 1 and self.weight.numel() >= 2**18
-        if large and x.is_cpu and ONEDNN and not torch.is_autocast_enabled("cpu"):
-            return super().forward(x.to_mkldnn()).to_dense()
-        return super().forward(x)
-
-
-class Graphed:
-    """A function captured as a CUDA graph, so that the host launches all of its kernels in one call.
-
-    Call it as `function` is called, with tensors and floats, which may be inside tuples and lists.
-
-    A graph repeats kernels on fixed addresses and runs no Python. So `function` must keep its state in tensors that
-    change only in place, and never read one back. It gets each float as a tensor. Device tensors that are given at the
-    capture become the graph's own, and each call overwrites the results of the one before.
-    """
-
-    def __init__(
-        self, function: Callable[..., Any], device: torch.device, optimizer: torch.optim.Optimizer | None
-    ) -> None:
-        self.function, self.device = function, device
-        self.groups = optimizer.param_groups if optimizer else []
-        self.calls = 0
-        self.replay: Callable[[], None] | None = None
-
-    def __call__(self, *arguments: Any) -> Any:
-        if self.replay:
-            for own, given in zip(self.inputs, tree_leaves(arguments), strict=True):
-                if not isinstance(given, Tensor):
-                    own.fill_(given)
-                elif given.device != own.device or not given.is_set_to(own):
-                    own.copy_(upload(given.detach(), self.device))
-        else:
-            arguments = tree_map(lambda given: torch.as_tensor(given, device=self.device).detach(), arguments)
-            self.calls += 1
-            if self.calls <= WARM_UP_CALLS:
-                return self.warm_up(arguments)
-            self.inputs: list[Tensor] = tree_leaves(arguments)
-            self.replay, self.outputs = self.capture(arguments)
-        self.replay()
-        return self.outputs
-
-    def warm_up(self, arguments: tuple[Any, ...]) -> Any:
-        """Run the function on a stream other than the default one, as torch asks of a warm-up."""
-        stream = torch.cuda.Stream(self.device)
-        torch.cuda.synchronize(self.device)
-        with torch.cuda.stream(stream):
-            outputs = self.function(*arguments)
-        stream.synchronize()
-        return outputs
-
-    def capture(self, arguments: tuple[Any, ...]) -> tuple[Callable[[], None], Any]:
-        """Record the kernels, and run none. Returns what replays them, and the tensors that they write."""
-        graph = torch.cuda.CUDAGraph()
-        for group in self.groups:  # only for now: a checkpoint must also resume without graphs
-            group["capturable"] = True
-        with torch.cuda.device(self.device), torch.cuda.graph(graph, stream=torch.cuda.Stream(self.device)):
-            outputs = self.function(*arguments)
-        for group in self.groups:
-            group["capturable"] = False
-        return graph.replay, outputs
+    leaves, structure = tree_flatten(tensors)
+    leaves = [leaf.to(device) if isinstance(leaf, Tensor) and leaf.requires_grad else leaf for leaf in leaves]
+    away = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.device.type != device.type}
+    if parts := list(away.values()):
+        pin = device.type == "cuda"
+        buffer = pack(parts, parts[0].device, pin).to(device, non_blocking=pin)
+        away = dict(zip(away, unpack(buffer, parts), strict=True))
+    return tree_unflatten([away.get(i, leaf) for i, leaf in enumerate(leaves)], structure)

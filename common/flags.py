@@ -147,8 +147,13 @@ class Flags(metaclass=AppliesPreset):
 
     def __init_subclass__(cls) -> None:
         """Note the script as Python is reading it: by the time that `train` is called, it may have been edited."""
-        if hasattr(module := sys.modules[cls.__module__], "__file__") and Flags in cls.__bases__:
-            cls.script_text = Path(module.__file__ or "").read_bytes()
+        script = sys._getframe(1).f_globals
+        if "__file__" in script and Flags in cls.__bases__:
+            cls.script_text = Path(script["__file__"]).read_bytes()
+            # cProfile and runpy run a script that is in no module, where nothing could find its classes and presets.
+            if getattr(sys.modules.get(cls.__module__), "__dict__", None) is not script:
+                sys.modules[cls.__module__] = module = type("Script", (), {"__spec__": None})()
+                module.__dict__ = script
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A flag that is assigned is given, even if the value is its default."""

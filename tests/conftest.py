@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 TESTS = os.path.dirname(__file__)
 
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", SDL_VIDEODRIVER="dummy")
-for name in ("WANDB_API_KEY", "WANDB_SWEEP_ID", "WANDB_RUN_ID"):
+for name in ("WANDB_API_KEY", "WANDB_SWEEP_ID", "WANDB_RUN_ID", "PYTHONDONTWRITEBYTECODE"):
     os.environ.pop(name, None)
 
 settings.register_profile(

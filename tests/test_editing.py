@@ -2,12 +2,13 @@
 
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import A2C, ADQN, DQN, checkpoints, column, each, edited, load, main, read, rows, small
+from helpers import A2C, A3C, ADQN, DQN, checkpoints, column, command, each, edited, load, main, read, rows, run, small
 
 START = "        run.start(network, optimizer=optimizer, scaler=scaler)"
 ADVANCE = "                run.advance(args.num_envs, timestep.episodes)\n"
@@ -126,3 +127,12 @@ def test_the_first_screen_names_the_preset_and_what_differs(capsys):
     assert main(A2C, shlex.split("--env-id CartPole-v1 --preset fast --gamma 0.9 --stop-at 80 --run-dir run")) == 0
     assert "Preset fast, with --gamma 0.9" in capsys.readouterr().out
     assert np.isclose(read("run", "config.json")["gae_lambda"], 0.9)
+
+
+def test_a_script_runs_under_the_profiler_and_leaves_in_silence():
+    """With a worker, and with emulators in Python."""
+    flags = """--env-id ALE/Pong-v5 --env-kwargs '{"mode": 1}' --preset fast --no-center-frames --total-timesteps 20"""
+    done = run([sys.executable, "-m", "cProfile", "-o", "profile", *command(A3C, flags)[1:]])
+    assert (done.returncode, done.stderr) == (0, "")
+    assert read("run")["script"] == "a3c_async" and Path("profile").stat().st_size
+    assert Path("run/source/a3c_async.py").read_text() == Path(A3C.__file__).read_text()

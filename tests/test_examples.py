@@ -84,7 +84,8 @@ def test_a_wrapper_around_an_atari_game_is_trained_on_and_recorded(monkeypatch):
     """Random play does not get a chicken across in 150 steps."""
     monkeypatch.syspath_prepend(Path.cwd())
     flags = "--env-id FreewayNoFrameskip-v4 --max-episode-steps 150 --num-workers 1 --num-envs 4 --no-center-frames"
-    stop_and_resume("shaped_a3c", f"{flags} --frame-size 36 --eval-episodes 4 --info-keywords score", 2400)
+    flags += " --frame-size 36"
+    stop_and_resume("shaped_a3c", f"{flags} --learning-rate 2e-3 --eval-episodes 4 --info-keywords score", 2400)
     result = read("run")
     assert result["protocol"]["wrappers"] == ["RewardProgress"]
     assert result["eval_info"]["score"] >= 0.75

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from common import device
-from common.device import Graphed
+from common import Obs, device, graphs, quick
+from common.errors import RunError
+from common.graphs import Graphed
 
 CPU = torch.device("cpu")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -41,9 +42,9 @@ class Taped(Graphed):
     def warm_up(self, arguments):
         return self.function(*arguments)
 
-    def capture(self, arguments):
+    def capture(self, work):
         with Tape() as tape:
-            outputs = self.function(*arguments)
+            outputs = work()
         return tape.play, outputs
 
 
@@ -67,9 +68,10 @@ def test_graphs_change_nothing_through_target_updates_a_falling_rate_and_a_resum
         monkeypatch.setattr(device, "place_buffer", lambda *_: CPU)
     if where == "stand-in":
         where = ""
-        monkeypatch.setattr(device, "Graphed", Taped)
+        monkeypatch.setattr(graphs, "Graphed", Taped)
         monkeypatch.setattr(device, "pick_device", lambda *_: CPU)
-        monkeypatch.setattr(device, "clip_gradients", nn.utils.clip_grad_norm_)  # as on a GPU
+        monkeypatch.setattr(quick, "clip_grad_norm_", nn.utils.clip_grad_norm_)  # these two as on a GPU
+        monkeypatch.setattr(Obs, "pixels", lambda obs, real=Obs.pixels: real(obs.map(Tensor.float)))
 
     for name in ("--no-cudagraphs", "--cudagraphs"):
         for stop in (120, 200):
@@ -92,9 +94,33 @@ def test_the_stand_in_misses_what_a_graph_would_miss():
     assert graphed(7.0).item() == 7
 
 
+def test_a_graphs_results_outlive_its_next_call_and_other_shapes_are_refused():
+    graphed = Taped(lambda x: {"twice": 2 * x}, CPU, None)
+    results = [graphed(torch.tensor([x, -x])) for x in range(8)]
+    assert [result["twice"].tolist() for result in results] == [[2 * x, -2 * x] for x in range(8)]
+    with pytest.raises(RunError, match="drop --cudagraphs"):
+        graphed(torch.tensor([1]))
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_tensors_of_any_type_and_layout_share_one_copy(where):
+    tensors = [
+        torch.rand(3, 5).T,
+        torch.tensor(7),
+        torch.rand(3) > 0.5,
+        torch.zeros(4, 0),
+        torch.rand(9).bfloat16()[::2],
+    ]
+    sent = device.move({"obs": Obs(*tensors[:2]), "rest": tensors[2:], "rate": 0.5}, torch.device(where))
+    assert sent["rate"] == 0.5
+    there = [sent["obs"].image, sent["obs"].vector, *sent["rest"]]
+    back = device.move(device.unpack(device.pack(there, there[0].device), there), CPU)
+    torch.testing.assert_close(back, tensors, rtol=0, atol=0)
+
+
 @needs_gpu
 def test_an_upload_is_whole_even_if_its_source_changes_at_once():
     source = torch.arange(2**22)
-    uploaded = device.upload(source, torch.device("cuda"))
+    uploaded = device.move(source, torch.device("cuda"))
     source.zero_()
     assert torch.equal(uploaded.cpu(), torch.arange(2**22))

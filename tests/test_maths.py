@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from torch import nn, tensor
 
-from common import Obs, device
-from common.device import Dense, clip_gradients
+from common import Obs, device, quick
 from common.envs.vector import Envs, seeds
 from common.run.settings import settle
 
@@ -72,7 +71,7 @@ def test_importance_weights_multiply_their_own_losses():
     _, _, _, replay = dqn_parts("--prioritized-replay-alpha 1 --prioritized-replay-eps 1e-30")
     slots = torch.arange(4)
     replay.reprioritize(slots, tensor([1.0, 2, 3, 4]))
-    replay.priorities.sample = lambda count: slots
+    replay.priorities.sample = lambda count: slots.numpy()
     errors = (2 * tensor([1.0, 4, 9, 16])).sqrt()
     assert DQN.weighted_huber(torch.zeros(4), errors, replay.sample(1.0).weights, math.inf) == pytest.approx(2.5)
 
@@ -129,19 +128,12 @@ def test_dueling_q_values_average_to_the_value():
     assert torch.allclose(network(obs).mean(1), network.value(network.trunk(obs)[:, :32])[:, 0], atol=1e-6)
 
 
-def test_the_update_reads_nothing_back_to_the_host(monkeypatch):
+def test_the_update_reads_nothing_back_to_the_host():
     """Tensors on the meta device have shapes and no values, so a read, or a shape that depends on one, raises."""
     meta = torch.device("meta")
-    args, network, target, _ = dqn_parts("--env-id BreakoutNoFrameskip-v4", meta)
-    monkeypatch.setattr(device, "place_buffer", lambda *_: meta)
-    task = task_for(DQN, "--env-id BreakoutNoFrameskip-v4")
-    envs, replay, actions = Envs(task, seeds(4, 0)), DQN.Replay(args, task, meta), torch.zeros(4, dtype=torch.long)
-    replay.start(envs.reset())
-    for _ in range(4):
-        add(replay, actions, envs.step(actions))
-    batch = replay.sample(0.5)
+    args, network, target, replay = dqn_parts("--env-id BreakoutNoFrameskip-v4", meta)
+    batch = device.move(replay.sample(0.5), meta)
     td_errors, metrics = DQN.update(args, network, target, torch.optim.SGD(network.parameters(), 0.1), batch, 0.0)
-    replay.reprioritize(batch.slots, td_errors)
     assert td_errors.shape == (32,)
     assert all(value.is_meta for value in metrics.values())
 
@@ -167,9 +159,32 @@ def test_gradients_are_clipped_as_torch_clips_them(limit):
     for layer in (ours, theirs):
         layer(x).square().sum().backward()
     assert torch.allclose(
-        clip_gradients(ours.parameters(), limit), nn.utils.clip_grad_norm_(theirs.parameters(), limit)
+        quick.clip_grad_norm_(ours.parameters(), limit), nn.utils.clip_grad_norm_(theirs.parameters(), limit)
     )
     assert all(torch.allclose(a.grad, b.grad) for a, b in zip(ours.parameters(), theirs.parameters(), strict=True))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"weight_decay": 0.1, "amsgrad": True}, {"weight_decay": 0.1, "decoupled_weight_decay": True}]
+)
+def test_adam_steps_as_torchs_does_and_they_share_a_state(options):
+    ours = nn.Sequential(nn.Conv2d(3, 4, 2), nn.Conv2d(4, 1, 1)).to(memory_format=torch.channels_last)
+    ours.register_parameter("unused", nn.Parameter(torch.ones(2)))
+    theirs, options = copy.deepcopy(ours), options | {"lr": 0.1, "betas": (0.5, 0.9), "eps": 0.01}
+    pairs = [
+        (ours, quick.Adam(ours.parameters(), **options)),
+        (theirs, torch.optim.Adam(theirs.parameters(), **options, fused=True)),
+    ]
+    for step, x in enumerate(torch.randn(6, 2, 3, 5, 5)):
+        for layers, optimizer in pairs:
+            optimizer.zero_grad()
+            layers(x).square().sum().backward()
+            optimizer.step()
+        if step == 3:
+            states = [copy.deepcopy(optimizer.state_dict()) for _, optimizer in pairs]
+            for (_, optimizer), state in zip(pairs, reversed(states), strict=True):
+                optimizer.load_state_dict(state)
+    assert all(map(torch.equal, ours.parameters(), theirs.parameters()))
 
 
 def test_boltzmann_exploration_draws_from_the_softmax():
@@ -259,9 +274,9 @@ def test_noise_is_held_until_it_is_resampled():
 
 
 def test_noise_changes_between_rollouts_and_not_within_one(monkeypatch):
-    seen, forward = [], A2C.ActorCritic.heads
+    seen, forward = [], A2C.Trunk.hidden_layer
     monkeypatch.setattr(
-        A2C.ActorCritic, "heads", lambda net, obs: seen.append(net.actor.noise[0].item()) or forward(net, obs)
+        A2C.Trunk, "hidden_layer", lambda trunk, x: seen.append(trunk.join.noise[0].item()) or forward(trunk, x)
     )
     train(A2C, "--noisy --total-timesteps 60")
     assert [len(set(seen[i : i + 7])) for i in (0, 7, 14)] == [1, 1, 1]  # five steps, the update, the bootstrap
@@ -282,7 +297,7 @@ def test_rewards_are_scaled_by_all_returns_so_far():
 
 @pytest.mark.parametrize("rows", [1, 32])
 def test_dense_is_linear(rows):
-    layer, x = Dense(1024, 512), torch.randn(rows, 1024, requires_grad=True)
+    layer, x = quick.Linear(1024, 512), torch.randn(rows, 1024, requires_grad=True)
     assert torch.allclose(layer(x), F.linear(x, layer.weight, layer.bias), atol=1e-5)
     ours, theirs = (
         (y, *torch.autograd.grad(y.square().sum(), [x, *layer.parameters()]))
@@ -413,7 +428,7 @@ def test_bfloat16_changes_the_arithmetic_and_little_else():
 def test_the_pieces_that_scripts_repeat_are_equal(name):
     copies = [inspect.getsource(getattr(script, name)) for script in SCRIPTS if hasattr(script, name)]
     # A2C alone has a choice of dense layer, for its noisy one.
-    copies = [text.replace(", dense: type[nn.Linear]", "").replace("= dense(", "= device.Dense(") for text in copies]
+    copies = [text.replace(", dense: type[nn.Linear]", "").replace("= dense(", "= quick.Linear(") for text in copies]
     assert len(copies) > 1
     assert len(set(copies)) == 1
     assert all(script.CONVOLUTIONS == DQN.CONVOLUTIONS for script in SCRIPTS)

@@ -55,21 +55,22 @@ def test_draws_follow_the_priorities(alpha):
 
 def test_single_draws_are_independent_and_proportional():
     torch.manual_seed(0)
-    priorities = Priorities(7, CPU)
-    priorities.set(torch.arange(7), torch.arange(1, 8).double())
-    counts = torch.cat([priorities.sample(1) for _ in range(5600)]).bincount()
+    priorities = Priorities(7)
+    priorities.set(np.arange(7), np.arange(1, 8))
+    counts = np.bincount([priorities.sample(1).item() for _ in range(5600)])
     assert stats.chisquare(counts, np.arange(1, 8) * 200).pvalue > 0.01
 
 
 def test_sums_do_not_drift_and_no_empty_slot_is_drawn():
     """M6."""
     torch.manual_seed(0)
-    priorities = Priorities(10_007, CPU)
+    priorities = Priorities(10_007)
     for _ in range(1000):
-        priorities.set(torch.randperm(6001)[:1000], 10 ** (torch.rand(1000, dtype=torch.float64) * 12 - 6))
+        priorities.set(torch.randperm(6001)[:1000].numpy(), 10 ** (torch.rand(1000).double().numpy() * 12 - 6))
         assert (priorities.slots[priorities.sample(64)] > 0).all()
     assert priorities.sums.sum().item() == pytest.approx(priorities.slots.sum().item(), rel=1e-13)
-    priorities.set(torch.arange(6001), torch.tensor(1e-6, dtype=torch.float64))
+    priorities.set(np.arange(6001), 1e-6)
+    priorities.sample(1)
     # Running totals would keep the rounding errors of the large ones.
     assert priorities.sums.sum().item() == pytest.approx(6001e-6, rel=1e-12)
 
@@ -77,11 +78,12 @@ def test_sums_do_not_drift_and_no_empty_slot_is_drawn():
 @given(
     st.lists(st.sampled_from([0, 0, 1e-12, 0.1, 3, 1e12]), min_size=1, max_size=40).filter(any),
     st.sampled_from([0, 1 - 2**-53]),
+    st.sampled_from([40, 1000, 100_000]),
 )
-def test_the_most_extreme_draws_find_a_transition(monkeypatch, values, draw):
-    monkeypatch.setattr(torch.Tensor, "uniform_", lambda tensor: tensor.fill_(draw))
-    priorities = Priorities(len(values), CPU)
-    priorities.set(torch.arange(len(values)), torch.tensor(values, dtype=torch.float64))
+def test_the_most_extreme_draws_find_a_transition(monkeypatch, values, draw, size):
+    monkeypatch.setattr(torch, "rand", lambda count, dtype: torch.full([count], draw, dtype=dtype))
+    priorities = Priorities(size)
+    priorities.set(np.arange(len(values)), np.array(values))
     assert (priorities.slots[priorities.sample(8)] > 0).all()
 
 
@@ -213,7 +215,9 @@ def test_a_saved_buffer_comes_back_whole_and_goes_on(tmp_path_factory, settings,
             replay.load_state_dict(saver.load(replay)["replay"])
             assert same(replay.state_dict(), before.state_dict())
             assert torch.equal(replay.frames.image[: replay.count], before.frames.image[: before.count])
-            assert torch.equal(replay.priorities.sums, before.priorities.sums)
+            if before.priorities.slots.any():
+                draws = [torch.manual_seed(0) and each.priorities.sample(16) for each in (replay, before)]
+                assert np.array_equal(*draws)
             replay.start(world.reset())  # the naive record already has the waiting steps as truncations
             for _ in range(10):
                 world.check(replay.sample(1.0))

@@ -82,8 +82,8 @@ class Group:
         return (self.envs[0].render(),)
 
     def close(self) -> None:
-        for env in self.envs:
-            env.close()
+        while self.envs:  # an emulator that is still referred to at the exit prints a page about leaks
+            self.envs.pop().close()
 
 
 def can_pickle(value: Any) -> bool:

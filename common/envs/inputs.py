@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from common.device import upload
+from common.device import move
 from common.envs.obs import Obs
 from common.envs.spaces import LARGEST_BOUND, Layout
 
@@ -54,7 +54,8 @@ class Inputs(nn.Module):
 
     def forward(self, obs: Any) -> Obs:
         """The batch on the network's device. It may also be a batch as Gymnasium gives it, in bytes or floats."""
-        return upload(obs if isinstance(obs, Obs) else self.layout.read_tensors(obs, self.stack), self.levels.device)
+        obs, device = obs if isinstance(obs, Obs) else self.layout.read_tensors(obs, self.stack), self.levels.device
+        return obs if obs.device == device else move(obs, device)
 
     def vector(self, obs: Obs) -> Tensor:
         """(N, vector_size): discrete states one-hot, and quantities on a scale of about 1."""

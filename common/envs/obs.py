@@ -4,10 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import cv2
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import register_pytree_node
+
+from common.device import move
 
 
 @dataclass(slots=True, eq=False)
@@ -24,13 +27,22 @@ class Obs:
         return len(self.vector)
 
     def __getitem__(self, index: Any) -> "Obs":
-        if isinstance(index, Tensor) and index.dtype != torch.bool and index.device == self.device and index.dim():
-            rows = index.flatten() % len(self)  # index_select copies whole frames, several times as fast
+        """On a CPU, `take` and `index_select` copy whole frames, several times as fast as torch's indexing."""
+        if isinstance(index, np.ndarray) and index.dtype.kind == "i":
+            if self.vector.is_cpu and not (self.image.requires_grad or self.vector.requires_grad):
+                return self.map(lambda part: torch.from_numpy(part.numpy().take(index, axis=0)))
+            index = move(torch.tensor(index), self.device)
+        elif isinstance(index, Tensor) and index.dtype != torch.bool and index.dim() and self.vector.is_cpu:
+            rows = index.cpu().flatten() % len(self)
             return self.map(lambda part: part.index_select(0, rows).view(*index.shape, *part.shape[1:]))
         return Obs(self.image[index], self.vector[index])
 
     def __setitem__(self, index: Any, other: "Obs") -> None:
-        self.image[index], self.vector[index] = other.image, other.vector
+        if isinstance(index, np.ndarray) and self.vector.is_cpu:
+            self.image.numpy()[index], self.vector.numpy()[index] = other.image.numpy(), other.vector.numpy()
+        else:
+            index, other = move((torch.tensor(index) if isinstance(index, np.ndarray) else index, other), self.device)
+            self.image[index], self.vector[index] = other.image, other.vector
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: tuple[Any, ...], kwargs: Any = None) -> Any:
@@ -60,9 +72,9 @@ class Obs:
         In memory the channels come last, which is how CPUs and tensor cores convolve fastest.
         """
         count, stack, height, width, _ = self.image.shape
-        if stack > 1 and self.image.is_cpu and not self.image.requires_grad:  # the same, several times as fast
-            rows = self.image.float().reshape(count, 1, 1, -1).permute(0, 3, 1, 2)
-            pixels = F.native_channel_shuffle(rows, stack)
+        if 1 < stack <= 4 and count and self.image.is_cpu and self.image.dtype == torch.uint8:
+            frames = self.image.numpy().reshape(count, stack, -1).swapaxes(0, 1)
+            pixels = torch.from_numpy(cv2.merge(list(frames))).float()  # as below, several times as fast
         else:
             pixels = self.image.movedim(1, -1).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         return pixels.view(count, height, width, -1).permute(0, 3, 1, 2)

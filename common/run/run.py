@@ -17,7 +17,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from common import device, flags, machine
+from common import device, flags, graphs, machine
 from common.envs import vector
 from common.envs.vector import Envs, Episode
 from common.errors import RunError, Stopped, UsageError
@@ -205,12 +205,11 @@ class Run(Generic[AnyFlags]):
         envs = Envs(self.task, seeds, self.cores, overlap=overlap, waiting=self.stop.waiting)
         return self.envs.enter_context(contextlib.closing(envs))
 
-    def graphed(
-        self, function: Callable[..., Any], optimizer: Optimizer | None = None, on: torch.device | None = None
-    ) -> Callable[..., Any]:
-        """`function` as a CUDA graph with --cudagraphs, unless its tensors are `on` the host. Use after `start`."""
-        on = on or self.device
-        return device.Graphed(function, on, optimizer) if self.args.cudagraphs and on == self.device else function
+    def graphed(self, function: Callable[..., Any], optimizer: Optimizer | None = None) -> Callable[..., Any]:
+        """`function` on the run's device, with its results on the host. With --cudagraphs it is a CUDA graph."""
+        if self.args.cudagraphs:
+            return graphs.Graphed(function, self.device, optimizer)
+        return function if self.device.type == "cpu" else graphs.on_device(function, self.device)
 
     def running(self) -> bool:
         """Between two rounds of the loop: log, evaluate, save or stop, as is due. False once training is over."""

@@ -53,7 +53,7 @@ def checksum(row: Row) -> int:
 
 def rows_after(last_row: int | None, history: History) -> list[Row] | None:
     """The rows after the one with this checksum. None if there is no such row: a resume may have dropped it."""
-    rows = None
+    rows: list[dict[str, Any]] | None = None
     for row in history():
         if last_row is not None and checksum(row) == last_row:
             rows = []
@@ -220,13 +220,14 @@ def run_client(
         stop_fn=stop_button.set,
         x_transaction_log_flush_interval=0.1,  # the seconds of rows that a kill may lose
     )
-    options = {"dir": run_dir, "name": run_dir.name, "group": group, "config": config, "settings": settings}
+    options: dict[str, Any] = {"dir": run_dir, "name": run_dir.name, "group": group, "config": config}
+    options |= {"settings": settings, "mode": mode}
     if "WANDB_SWEEP_ID" not in os.environ:
         options |= {name: record[name] for name in ("id", "project", "entity")}
     try:
         if online:
             catch_up(pipe, run_dir, record["id"])
-        run = wandb.init(**options, mode=mode, resume="allow")
+        run = wandb.init(**options, resume="allow")
         run.define_metric("*", step_metric="global_step")
     except wandb.Error as error:
         raise RunError(str(error)) from None
@@ -302,7 +303,7 @@ def is_stopped(run: "wandb.Run") -> bool:
     """Whether the server has told the run to stop. wandb's client learns of it too late: up to 30 seconds after."""
     import requests
 
-    query = {"query": STOP_QUERY, "variables": {"entity": run.entity, "project": run.project, "name": run.id}}
+    query: Any = {"query": STOP_QUERY, "variables": {"entity": run.entity, "project": run.project, "name": run.id}}
     url, login = f"{run.settings.base_url}/graphql", ("api", run.settings.api_key or "")
     try:
         reply = requests.post(url, json=query, auth=login, timeout=QUERY_SECONDS).json()
