@@ -9,7 +9,8 @@ import numpy as np
 import tyro
 from stable_baselines3 import DQN
 
-from benchmark import peer, runs
+from benchmark import runs
+from benchmark.peers import sb3
 from benchmark.report import drawing, figures, metrics
 from benchmark.report.folders import find_runs
 
@@ -19,8 +20,8 @@ SMOOTHING = metrics.Smoothing(share=0.025, min_episodes=1)
 def peer_curve(env_id: str, seconds: float) -> np.ndarray:
     """The step, seconds and return of each training episode, on the Zoo's schedule of 10M steps."""
     with tempfile.TemporaryDirectory() as logs:
-        policy, envs = peer.make_envs(env_id, 1, monitor_dir=logs)
-        model = DQN(policy, envs, seed=1, device="cpu", **peer.ZOO_DQN)
+        policy, envs = sb3.make_envs(env_id, 1, monitor_dir=logs)
+        model = DQN(policy, envs, seed=1, device="cpu", **sb3.ZOO_DQN)
         started = time.perf_counter()
         model.learn(10_000_000, callback=lambda *_: time.perf_counter() - started < seconds)
         envs.close()

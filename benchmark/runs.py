@@ -34,7 +34,7 @@ def start(words: list[str], cores: int | None = None, **options: Any) -> subproc
 def finish(process: subprocess.Popen[str], status: int = 0) -> str:
     output, _ = process.communicate()
     if process.returncode != status:
-        sys.exit(f"exit status {process.returncode}, not {status}, from {process.args!s}")
+        sys.exit(f"exit status {process.returncode}, not {status}, from {process.args!s}\n{output or ''}")
     return output
 
 

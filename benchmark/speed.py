@@ -1,4 +1,4 @@
-"""Our scripts and Stable-Baselines3, timed in turns on the same work. Run nothing else meanwhile."""
+"""Our scripts and their peers, timed in turns on the same work. Run nothing else meanwhile."""
 
 import importlib.util
 import os
@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -14,7 +15,22 @@ import tyro
 
 from benchmark import runs
 
-Suite = Literal["dqn", "actor-critic", "fast", "sharing", "variants", "cartpole", "carracing"]
+Suite = Literal[
+    "dqn",
+    "actor-critic",
+    "cartpole",
+    "minatar",
+    "waits",
+    "fast",
+    "precision",
+    "workers",
+    "sharing",
+    "variants",
+    "carracing",
+]
+PEERS = {"sb3": "stable_baselines3", "tianshou": "tianshou", "pfrl": "pfrl"}  # our module for each, and its package
+DQN = "dqn_per_nstep.py --learning-starts 900 --start-e 0.01"  # epsilon is at its final value from the start
+PLAIN = f"{DQN} --no-dueling --no-double-q --n-step 1 --prioritized-replay-alpha 0"
 
 
 @dataclass
@@ -30,21 +46,29 @@ class Entry:
     copies: int = 1  # that run at once; their speeds are summed
     environment: dict[str, str] = field(default_factory=dict)
     checkout: Path = runs.ROOT
+    peer: str | None = None  # whose command `line` is, if not ours
+    whole: int = 0  # if it is not 0, the whole command is timed, and takes so many steps
+
+    @property
+    def installed(self) -> bool:
+        return not self.peer or bool(importlib.util.find_spec(PEERS[self.peer]))
 
     def time(self, device: str) -> float:
-        if self.name.startswith("SB3"):
-            words = [sys.executable, "-m", "benchmark.peer", *self.line.split(), "--device", device]
-            words += ["--warm-up", str(self.warm_up), "--steps", str(self.steps)]
-            peer = runs.start(
-                words,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                cwd=runs.ROOT,
-                env=os.environ | self.environment,
-            )
-            return float(runs.finish(peer).split()[-1])
-        line = f"{self.line} --stop-at {self.warm_up + self.steps} --log-frequency {self.warm_up} --eval-episodes 0"
-        line += "" if "async" in line else f" --device {device}"
+        started = time.perf_counter()
+        speed = self.time_peer(device) if self.peer else self.time_ours(device)
+        return self.whole / (time.perf_counter() - started) if self.whole else speed
+
+    def time_peer(self, device: str) -> float:
+        words = [sys.executable, "-m", f"benchmark.peers.{self.peer}", *self.line.split(), "--device", device]
+        words += ["--warm-up", str(self.warm_up), "--steps", str(self.steps)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        return float(
+            runs.finish(runs.start(words, cwd=runs.ROOT, env=os.environ | self.environment, **pipes)).split()[-1]
+        )
+
+    def time_ours(self, device: str) -> float:
+        line = f"{self.line} --stop-at {self.warm_up + self.steps} --log-frequency {self.warm_up}"
+        line += " --eval-episodes 0" * ("--eval-episodes" not in line) + f" --device {device}" * ("async" not in line)
         with tempfile.TemporaryDirectory() as scratch:
             folders, options = [Path(scratch, str(copy)) for copy in range(self.copies)], os.environ | self.environment
             commands = [runs.command(line, folder, self.checkout) for folder in folders]
@@ -71,20 +95,30 @@ def variants(dqn: str, game: str) -> list[Entry]:
 
 
 def entries(suite: Suite, game: str) -> list[Entry]:
-    plain = "--no-dueling --no-double-q --n-step 1 --prioritized-replay-alpha 0"
-    dqn = "dqn_per_nstep.py --learning-starts 900 --start-e 0.01"  # epsilon is at its final value from the start
+    dqn, task = DQN, f"--env-id {game}"
     if suite == "dqn":
+        plain = [
+            Entry("SB3 DQN", f"dqn {task} --num-envs 4", 1000, 800, peer="sb3"),
+            Entry("Tianshou plain DQN", f"plain {task}", 1000, 800, peer="tianshou"),
+            Entry("PFRL plain DQN", f"plain {task}", 1000, 800, peer="pfrl"),
+        ]
+        full = [
+            Entry("Tianshou full DQN", f"full {task}", 1000, 600, peer="tianshou"),
+            Entry("PFRL full DQN", f"full {task}", 1000, 600, peer="pfrl"),
+        ]
         return [
-            Entry("SB3 DQN", f"dqn --env-id {game} --num-envs 1", 1000, 800),
-            Entry("DQN, all four off", f"{dqn} --env-id {game} {plain}", 1000, 1600, ["SB3 DQN"]),
-            Entry("DQN, defaults", f"{dqn} --env-id {game}", 1000, 1200, ["SB3 DQN"]),
+            *plain,
+            Entry("DQN, all four off", f"{PLAIN} {task}", 1000, 1600, [peer.name for peer in plain]),
+            *full,
+            Entry("DQN, defaults", f"{dqn} {task}", 1000, 1200, [peer.name for peer in full]),
         ]
     if suite == "actor-critic":
-        peer, peers = f"a2c --env-id {game} --num-envs 16", ["SB3 A2C", "SB3 A2C, subprocesses"]
+        peer, peers = f"a2c {task} --num-envs 16", ["SB3 A2C", "SB3 A2C, subprocesses"]
+        passive = {"OMP_WAIT_POLICY": "PASSIVE"}
         found = [
-            Entry(peers[0], peer, 400, 4000),
-            Entry(peers[1], f"{peer} --subprocesses", 400, 4000, environment={"OMP_WAIT_POLICY": "PASSIVE"}),
-            Entry("A2C, defaults", f"a2c_atari.py --env-id {game}", 800, 8000, peers),
+            Entry(peers[0], peer, 400, 4000, peer="sb3"),
+            Entry(peers[1], f"{peer} --subprocesses", 400, 4000, environment=passive, peer="sb3"),
+            Entry("A2C, defaults", f"a2c_atari.py {task}", 800, 8000, peers),
         ]
         for name, script in (("Async Q", "adqn_async.py"), ("A3C", "a3c_async.py")):
             line = f"{script} --env-id {game}"
@@ -100,6 +134,41 @@ def entries(suite: Suite, game: str) -> list[Entry]:
             Entry("DQN, fast", f"{dqn} {line}", 1600, 8000),
             Entry("A2C, fast", f"a2c_atari.py {line}", 1600, 16000),
         ]
+    if suite == "precision":
+        found = []
+        for name, line, warm_up, steps in (
+            ("DQN", dqn, 1000, 1200),
+            ("DQN, fast", f"{dqn} --preset fast", 1600, 8000),
+            ("A2C", "a2c_atari.py", 800, 8000),
+        ):
+            exact = Entry(f"{name}, float32", f"{line} {task} --precision float32", warm_up, steps)
+            found += [
+                exact,
+                Entry(f"{name}, bfloat16", f"{line} {task} --precision bfloat16", warm_up, steps, [exact.name]),
+            ]
+        return found
+    if suite == "workers":
+        found = []
+        for name, script in (("Async Q", "adqn_async.py"), ("A3C", "a3c_async.py")):
+            two = Entry(f"{name}, 2 workers", f"{script} {task} --num-workers 2", 1600, 12000)
+            found += [two, Entry(f"{name}, 16 workers", f"{script} {task}", 1600, 6000, [two.name])]
+        return found
+    if suite == "minatar":
+        task = "--env-id MinAtar/Breakout-v1"
+        return [
+            Entry("SB3 DQN, MinAtar", f"dqn {task} --num-envs 4", 1000, 6000, peer="sb3"),
+            Entry("DQN, MinAtar", f"{PLAIN} {task} --hidden-size 128", 1000, 8000, ["SB3 DQN, MinAtar"]),
+        ]
+    if suite == "waits":  # no episode of Pong ends within 500 steps
+        found = []
+        for name, flags, whole in (
+            ("start-up", "", 160),
+            ("evaluation", "--eval-episodes 30 --max-episode-steps 500", 15160),
+        ):
+            flags += " --env-id PongNoFrameskip-v4"
+            theirs = Entry(f"SB3 A2C, {name}", f"a2c {flags} --num-envs 16", 80, 80, peer="sb3", whole=whole)
+            found += [theirs, Entry(f"A2C, {name}", f"a2c_atari.py {flags}", 80, 80, [theirs.name], whole=whole)]
+        return found
     if suite == "sharing":
         found = []
         for name, script, warm_up, steps in (("DQN", dqn, 1000, 1000), ("A2C", "a2c_atari.py", 800, 5600)):
@@ -111,9 +180,9 @@ def entries(suite: Suite, game: str) -> list[Entry]:
     if suite == "cartpole":
         task = "--env-id CartPole-v1"
         return [
-            Entry("SB3 DQN, CartPole", f"dqn {task} --num-envs 4", 1000, 8000),
-            Entry("DQN, CartPole", f"{dqn} {task} {plain} --hidden-size 64", 1000, 16000, ["SB3 DQN, CartPole"]),
-            Entry("SB3 A2C, CartPole", f"a2c {task} --num-envs 16", 4000, 40000),
+            Entry("SB3 DQN, CartPole", f"dqn {task} --num-envs 4", 1000, 8000, peer="sb3"),
+            Entry("DQN, CartPole", f"{PLAIN} {task} --hidden-size 64", 1000, 16000, ["SB3 DQN, CartPole"]),
+            Entry("SB3 A2C, CartPole", f"a2c {task} --num-envs 16", 4000, 40000, peer="sb3"),
             Entry("A2C, CartPole", f"a2c_atari.py {task} --hidden-size 64", 4000, 80000, ["SB3 A2C, CartPole"]),
         ]
     line = "a2c_atari.py --env-id CarRacing-v3 --preset fast --no-center-frames --num-envs 8 --frame-skip 4"
@@ -123,15 +192,16 @@ def entries(suite: Suite, game: str) -> list[Entry]:
 
 def beside_baseline(entry: Entry, checkout: Path) -> list[Entry]:
     before = replace(entry, name=f"{entry.name}, baseline", beside=[], checkout=checkout)
-    return [] if entry.name.startswith("SB3") else [before, replace(entry, beside=[before.name])]
+    return [] if entry.peer else [before, replace(entry, beside=[before.name])]
 
 
 def table(contestants: list[Entry], speeds: dict[str, list[float]]) -> str:
     medians = {name: statistics.median(values) for name, values in speeds.items()}
     lines = ["| Work | Median steps/s | Min to max | Ratio of medians |", "|---|---|---|---|"]
     for entry in contestants:
-        peers = [name for name in entry.beside if name.startswith("SB3")]
-        others = sorted(peers, key=medians.__getitem__)[-1:] + [name for name in entry.beside if name not in peers]
+        peers = [other.name for other in contestants if other.peer and other.name in entry.beside]
+        others = sorted(peers, key=medians.__getitem__)[-1:]
+        others += [name for name in entry.beside if name in medians and name not in peers]
         ratios = "; ".join(f"{medians[entry.name] / medians[other]:.2f} x {other}" for other in others)
         spread = f"{min(speeds[entry.name]):,.0f} to {max(speeds[entry.name]):,.0f}"
         lines.append(f"| {entry.name} | {medians[entry.name]:,.0f} | {spread} | {ratios} |")
@@ -149,19 +219,21 @@ def main(
 
     With --baseline, another checkout of this project takes the place of the peers.
     """
-    if not importlib.util.find_spec("stable_baselines3"):
-        sys.exit('The peer is not installed: pip install ".[benchmark]", or make setup')
     if rounds < 1:
         sys.exit("--rounds must be 1 or more")
     contestants = [entry for suite in suites for entry in entries(suite, game)]
     if baseline:
         contestants = [each for entry in contestants for each in beside_baseline(entry, baseline.resolve())]
+    missing = sorted({PEERS[entry.peer] for entry in contestants if entry.peer and not entry.installed})
+    contestants = [entry for entry in contestants if entry.installed]
     speeds: dict[str, list[float]] = {entry.name: [] for entry in contestants}
     for number in range(1, rounds + 1):
         for entry in contestants:
             speeds[entry.name].append(entry.time(device))
             print(f"round {number}: {entry.name}: {speeds[entry.name][-1]:,.0f} steps/s", file=sys.stderr)
     print(f"{runs.machine()}; {device}; {rounds} rounds\n\n{table(contestants, speeds)}")
+    if missing:
+        print(f"\nNot installed, so not timed: {', '.join(missing)}. docs/performance.md has the commands.")
 
 
 if __name__ == "__main__":

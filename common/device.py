@@ -14,6 +14,7 @@ from common.flags import Flags
 from common.machine import free_memory
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+GPU_HEADROOM = 2e9  # bytes that a buffer leaves free, for the network and its updates
 ALIGNMENT = 256  # bytes; cuDNN and cuBLAS pick slower kernels for tensors that are not aligned
 Tensors = TypeVar("Tensors", bound=Any)
 
@@ -21,7 +22,7 @@ Tensors = TypeVar("Tensors", bound=Any)
 def place_buffer(rows: int, row_bytes: int, device: torch.device, asked_by: str) -> torch.device:
     """Where so many rows go: on a CUDA device that has room, else in host memory. Refused if neither has."""
     needed = rows * row_bytes
-    if device.type == "cuda" and needed < torch.cuda.mem_get_info(device)[0] - 2e9:
+    if device.type == "cuda" and needed < torch.cuda.mem_get_info(device)[0] - GPU_HEADROOM:
         return device
     free = free_memory()
     room = free - min(5e8, free / 2)  # the rest is for the emulators, the update and checkpoints

@@ -5,7 +5,6 @@ import os
 from common import processes  # isort: skip
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 TESTS = os.path.dirname(__file__)
 
@@ -13,10 +12,14 @@ os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTI
 for name in ("WANDB_API_KEY", "WANDB_SWEEP_ID", "WANDB_RUN_ID", "PYTHONDONTWRITEBYTECODE"):
     os.environ.pop(name, None)
 
-settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+
+def pytest_configure(config):
+    if config.pluginmanager.hasplugin("hypothesispytest"):  # `python -m benchmark.gpu` runs its tests without
+        from hypothesis import HealthCheck, settings
+
+        quiet = {"database": None, "deadline": None, "suppress_health_check": list(HealthCheck)}
+        settings.register_profile("seeded", derandomize=True, max_examples=40, **quiet)
+        settings.load_profile("seeded")
 
 
 def pytest_collection_finish():

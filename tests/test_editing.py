@@ -75,9 +75,9 @@ def test_a_flag_of_any_type_is_parsed_and_resumes(field, words, value):
         ("    # Loss\n", f"    own: {field}\n"),
         (START, f"        global own; own = args.own\n{START}"),
     )
-    for command in small(A2C, f"{words} --stop-at 200"), small(A2C, f"{words} --stop-at 400"), ["--run-dir", "run"]:
+    for given in small(A2C, f"{words} --stop-at 200"), small(A2C, f"{words} --stop-at 400"), ["--run-dir", "run"]:
         script.own = None
-        assert main(script, [*command, "--eval-episodes", "0"]) == 0
+        assert main(script, [*given, "--eval-episodes", "0"]) == 0
         assert script.own == (script.Colour[value] if "Colour" in field else value)
 
 

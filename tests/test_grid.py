@@ -1,6 +1,7 @@
 """The grid, with real runs, processes and signals. benchmark/slurm-check.sh does the same on Slurm."""
 
 import csv
+import json
 import shlex
 import shutil
 import signal
@@ -8,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import A2C, DQN, ROOT, alive, checkpoints, column, read, run, started, wait_for_step, wait_until
+from helpers import A2C, DQN, ROOT, alive, checkpoints, column, main, read, run, started, wait_for_step, wait_until
 from made_up_runs import records
 
 import cli
@@ -182,6 +183,29 @@ def test_runs_wait_for_memory_and_share_cores_and_gpus(monkeypatch):
         (0, "2", "0"),
         (2, "2", "1"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("free", "flags", "gpus"),
+    [
+        ([24e9, 12e9], "", ["0", "0", "1"]),  # a buffer takes 7.1 GB, and the run 3 more
+        ([24e9, 12e9], "--device cuda:1", ["0,1"]),
+        ([80e9], "", ["0"] * 7),
+        ([4e9], "", ["0"] * 3),  # the buffers stay on the host
+        ([24e9], "--no-cuda", ["0"] * 10),
+    ],
+)
+def test_runs_wait_for_room_on_a_gpu(monkeypatch, capsys, free, flags, gpus):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: len(free))
+    monkeypatch.setattr("torch.cuda.mem_get_info", lambda gpu: (free[gpu], None))
+    monkeypatch.setattr(machine, "free_memory", lambda: 1e12)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert main(DQN, ["--dry-run", *flags.split()]) == 0
+    config = json.loads(capsys.readouterr().out)
+    queue = queues.Local([plan.Cell("a", "x", i, ["s"], config, Path()) for i in range(10)], Path("logs"), 1, 10)
+    monkeypatch.setattr(queue.executor, "submit", lambda job: job)
+    queue.advance()
+    assert sorted(job.environment["CUDA_VISIBLE_DEVICES"] for _, job in queue.running.values()) == gpus
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,8 @@ OWN_FLAGS = {
     "--dry-run": "give it to the grid",
 }
 PROCESS_BYTES, WORKER_BYTES, EMULATOR_BYTES = 6e8, 2.5e8, 5e6
+CUDA_BYTES, GPU_HEADROOM = 1e9, 2e9  # a process's context and workspaces; what a run's buffer leaves free
+ACTIVATIONS = 100  # bytes of an update for each byte of one frame a sample, with the Nature network and a stack of 4
 COMPRESSION = 9  # of replay frames on disk: the least over the 57 games, in 300 steps of random play. The median is 74.
 METRICS_BYTES = 1.0  # for each step
 
@@ -64,6 +66,22 @@ class Cell:
         weights = (8 + 2 * workers) * self.config["weight_bytes"]
         stored = min(self.config["total_timesteps"], self.config.get("buffer_size", 0))
         return 1.05 * stored * self.config["frame_bytes"] + processes + weights
+
+    @property
+    def gpu_memory(self) -> float:
+        """What it takes of a GPU that has room. A replay buffer that no GPU could hold stays on the host."""
+        config, free = self.config, self.config.get("gpu_free_bytes")
+        if not free:
+            return 0
+        batch = config.get("batch_size") or config["num_envs"] * config.get("num_steps", 1)
+        learner = CUDA_BYTES + 8 * config["weight_bytes"] + ACTIVATIONS * batch * config["frame_bytes"]
+        frames = min(config["total_timesteps"] * (config["frame_stack"] + 1), config.get("buffer_size", 0))
+        with_buffer = learner + frames * config["frame_bytes"] + GPU_HEADROOM
+        return (
+            with_buffer
+            if frames and frames * config["frame_bytes"] + CUDA_BYTES + GPU_HEADROOM < max(free)
+            else learner
+        )
 
     @property
     def disk(self) -> float:

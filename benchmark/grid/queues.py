@@ -37,7 +37,7 @@ def ending(submitted: submitit.Job[int]) -> str:
 
 
 class Local:
-    """Starts a run whenever its share of the cores and its memory are free."""
+    """Starts a run whenever its share of the cores, its memory and room on a GPU are free."""
 
     def __init__(self, cells: list[Cell], logs: Path, cores: int | None, parallel: int | None) -> None:
         usable = machine.usable_cores()
@@ -46,6 +46,7 @@ class Local:
         self.memory = machine.free_memory()
         self.waiting = list(cells)
         self.running: dict[int, tuple[Cell, submitit.Job[int]]] = {}
+        self.gpu_of: dict[int, int] = {}  # for each slot that is in use
         self.executor = submitit.LocalExecutor(logs)
         self.executor.update_parameters(timeout_min=10**8)
 
@@ -57,16 +58,31 @@ class Local:
         ended = [self.running.pop(slot) for slot, (_, submitted) in list(self.running.items()) if submitted.done()]
         for slot in sorted(set(range(self.slots)) - set(self.running)):
             room = self.memory - sum(cell.memory for cell, _ in self.running.values())
-            if cell := next((cell for cell in self.waiting if cell.memory <= room or not self.running), None):
-                self.waiting.remove(cell)
-                self.running[slot] = cell, self.submit(cell, slot)
+            for cell in self.waiting:
+                gpu, fits = self.place(cell, slot)
+                if not self.running or (fits and cell.memory <= room):
+                    self.waiting.remove(cell)
+                    self.gpu_of[slot], self.running[slot] = gpu, (cell, self.submit(cell, gpu))
+                    break
         return [(cell, ending(submitted)) for cell, submitted in ended]
 
-    def submit(self, cell: Cell, slot: int) -> submitit.Job[int]:
-        # submitit hides every GPU from a local job. Here the slots take turns over them.
+    def place(self, cell: Cell, slot: int) -> tuple[int, bool]:
+        """The GPU with the most room, unless --device names one; and whether the run fits there, or would be alone."""
+        free = cell.config.get("gpu_free_bytes")
+        if not free:
+            return slot, True
+        taken = [0.0] * len(free)
+        for other_slot, (other, _) in self.running.items():
+            taken[self.gpu_of[other_slot] % len(free)] += other.gpu_memory
+        gpu = max(range(len(free)), key=lambda gpu: free[gpu] - taken[gpu])
+        gpu = int(cell.config["device"].partition(":")[2] or 0) % len(free) if cell.config["device"] else gpu
+        return gpu, not taken[gpu] or taken[gpu] + cell.gpu_memory <= free[gpu]
+
+    def submit(self, cell: Cell, gpu: int) -> submitit.Job[int]:
+        # submitit hides every GPU from a local job.
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         gpus = visible.split(",") if visible is not None else list(map(str, range(cell.config["gpus"] or 1)))
-        shown = ",".join(gpus) if cell.config["device"] else gpus[slot % len(gpus)]
+        shown = ",".join(gpus) if cell.config["device"] else gpus[gpu % len(gpus)]
         environment = {"OMP_NUM_THREADS": str(self.cores), "CUDA_VISIBLE_DEVICES": shown}
         # The terminal's signals would make submitit kill a run as it saves. Runs hear only the grid's SIGTERM.
         before = signal.pthread_sigmask(

@@ -16,11 +16,13 @@ from common.run import checkpoint, folder, settings
 from common.run.evaluate import evaluate, protocol
 
 
-def dry_run(network: nn.Module, task: Task, about: dict[str, Any]) -> dict[str, Any]:
+def dry_run(network: nn.Module, task: Task, about: dict[str, Any], cpu_only: bool) -> dict[str, Any]:
+    on_gpu = not cpu_only and task.args.cuda is not False and (task.args.device or "cuda").startswith("cuda")
     sizes = {
         "frame_bytes": task.layout.frame_bytes,
         "weight_bytes": sum(weight.nbytes for weight in network.parameters()),
         "gpus": torch.cuda.device_count(),
+        "gpu_free_bytes": [torch.cuda.mem_get_info(gpu)[0] for gpu in range(torch.cuda.device_count()) if on_gpu],
     }
     print(json.dumps(about | sizes))
     return about | sizes

@@ -59,7 +59,7 @@ class Run(Generic[AnyFlags]):
         self, args: AnyFlags, make_env: settings.MakeEnv, cpu_only: bool = False, reopen: bool = False
     ) -> None:
         """With `reopen`, even a finished run goes through `start`, for a script that wants its saved state."""
-        cls, self.given = type(args), args.given
+        cls, self.given, self.cpu_only = type(args), args.given, cpu_only
         self.folder = folder.Folder(args, script_path(cls).stem)
         self.path, config = self.folder.path, self.folder.config
         if args.eval_only and not config and not args.dry_run:
@@ -384,7 +384,7 @@ class Run(Generic[AnyFlags]):
         """Write model.pt, evaluate, and write result.json last. Returns what that holds."""
         args = self.args
         if args.dry_run:
-            return review.dry_run(self.network, self.task, self.about())
+            return review.dry_run(self.network, self.task, self.about(), self.cpu_only)
         if args.eval_only:
             return review.eval_only(
                 self.network, self.task, self.path, self.folder.config or {}, self.source.hash, self.cores
