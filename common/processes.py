@@ -112,7 +112,8 @@ class ForgivingStream:
         return getattr(self.stream, name)
 
     def write(self, text: str) -> int:
-        self.attempt(self.stream.write, text.encode(errors="backslashreplace").decode())  # a path may not be UTF-8
+        encoding = self.stream.encoding or "utf-8"  # which may not have all of a path or a label
+        self.attempt(self.stream.write, text.encode(encoding, "backslashreplace").decode(encoding))
         return len(text)
 
     def flush(self) -> None:

@@ -330,3 +330,10 @@ def test_evaluating_a_read_only_run_works_or_is_refused_at_the_start():
     assert not list(folder.glob("eval-*.json")), "the folder could be written"
     assert "Traceback" not in done.stderr
     assert (done.returncode, "mean 5" in done.stdout) in ((0, True), (2, False))
+
+
+def test_output_that_cannot_hold_a_character_gets_its_code(monkeypatch):
+    with open("output", "w", encoding="ascii") as output:
+        monkeypatch.setattr(sys, "stdout", output)
+        train(A2C, "--run-dir é")
+    assert "Finished: \\xe9/result.json" in Path("output").read_text()

@@ -30,7 +30,9 @@ def test_a_script_imports_no_other_and_common_imports_none(script):
 
 
 def test_the_grid_and_the_report_import_no_timing_tool():
-    names = imports(*ROOT.glob("benchmark/*/*.py"), *(ROOT / "benchmark" / name for name in ("command.py", "games.py")))
+    names = imports(
+        *(path for name in SHIPPED for end in (".py", "/*.py") for path in ROOT.glob(f"benchmark/{name}{end}"))
+    )
     assert {name.split(".")[1] for name in names if name.startswith("benchmark.")} == SHIPPED
 
 
