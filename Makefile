@@ -1,5 +1,6 @@
 PYTHON ?= python3
 ARGS ?= --env-id PongNoFrameskip-v4 --preset fast --capture-video
+JOBS ?= 3
 BIN := .venv/bin
 
 .PHONY: train test lint setup
@@ -8,7 +9,7 @@ train: .venv/requirements.txt
 	$(BIN)/python dqn_per_nstep.py $(ARGS)
 
 test: .venv/requirements-dev.txt
-	$(BIN)/python -m pytest tests -n auto --maxprocesses 4
+	$(BIN)/python -m pytest tests -n $(JOBS) --dist worksteal
 
 lint: .venv/requirements-dev.txt
 	$(BIN)/ruff check .

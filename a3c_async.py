@@ -389,7 +389,8 @@ def worker_loop(args: Args, worker: Worker, shared: ActorCritic, optimizer: Shar
         steps = []
         for _ in range(args.num_steps):
             obs, episode_start = timestep.obs, timestep.episode_start
-            features = local.core.trunk.encode(obs)
+            with torch.set_grad_enabled(len(obs) > 1):  # for one environment, a second pass over the rollout is quicker
+                features = local.core.trunk.encode(obs)
             with torch.no_grad():
                 hidden, lstm_state = local.core(features, lstm_state)
                 actions = sample(local.actor(hidden))
@@ -402,7 +403,10 @@ def worker_loop(args: Args, worker: Worker, shared: ActorCritic, optimizer: Shar
             worker.advance(len(obs), timestep.episodes)
 
         rollout = Rollout._make(map(torch.stack, zip(*steps, strict=True)))
-        hidden = local.core.unroll(rollout.features, rollout.episode_start, initial_state)  # REUSED, with their graph
+        features = rollout.features  # REUSED from acting, with their graph; to take a second step, always encode afresh
+        if not features.requires_grad:
+            features = local.core.trunk.encode(rollout.obs.flatten(0, 1)).view_as(features)
+        hidden = local.core.unroll(features, rollout.episode_start, initial_state)
         logits, values = local.actor(hidden), local.critic(hidden).squeeze(2)
         with torch.no_grad():
             _, bootstrap, _ = local(timestep.obs, lstm_state)

@@ -400,7 +400,8 @@ def worker_loop(args: Args, worker: Worker, shared: QNetwork, target: Target, op
         steps = []
         for t in range(1, args.num_steps + 1):
             obs, episode_start = timestep.obs, timestep.episode_start
-            features = local.core.trunk.encode(obs)
+            with torch.set_grad_enabled(len(obs) > 1):  # for one environment, a second pass over the rollout is quicker
+                features = local.core.trunk.encode(obs)
             with torch.no_grad():
                 hidden, lstm_state = local.core(features, lstm_state)
                 actions = local.epsilon_greedy(local.actions(hidden), epsilon)
@@ -416,7 +417,10 @@ def worker_loop(args: Args, worker: Worker, shared: QNetwork, target: Target, op
             worker.advance(len(obs), timestep.episodes)
 
         rollout = Rollout._make(map(torch.stack, zip(*steps, strict=True)))
-        hidden = local.core.unroll(rollout.features, rollout.episode_start, initial_state)  # REUSED, with their graph
+        features = rollout.features  # REUSED from acting, with their graph; to take a second step, always encode afresh
+        if not features.requires_grad:
+            features = local.core.trunk.encode(rollout.obs.flatten(0, 1)).view_as(features)
+        hidden = local.core.unroll(features, rollout.episode_start, initial_state)
         q = local.actions(hidden).gather(2, rollout.actions.unsqueeze(2)).squeeze(2)
         loss = F.mse_loss(q, n_step_returns(rollout, args.gamma))
 

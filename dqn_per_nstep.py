@@ -136,6 +136,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "total_timesteps": 360_000,
         "num_envs": 16,
         "precision": "auto",
+        "spare_cores": 1,
         "center_frames": True,
         "network": "thin",
         "hidden_size": 256,
@@ -611,7 +612,7 @@ def train(args: Args) -> dict[str, Any]:
             run.metrics.update({"charts/epsilon": epsilon, "charts/beta": beta, "charts/learning_rate": lr})
 
             actions = network.act(timestep.obs, epsilon, args.temperature, graphed)
-            envs.send(actions)  # beside a GPU, the emulators run while it learns
+            envs.send(actions)  # with a GPU or --spare-cores, the emulators run while the network learns
             for step in range(run.step + 1, run.step + args.num_envs + 1):
                 if step % args.train_frequency == 0 and replay.steps + args.num_envs > warm_up:
                     batch = replay.sample(beta)

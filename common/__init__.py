@@ -7,7 +7,8 @@ import gc
 import os
 
 # By default an idle OpenMP thread spins for milliseconds, on a core that the emulators or another run need.
-os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+# With far fewer spins than these it falls asleep between two operators, and must be woken for each.
+os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 # NumPy does no heavy work here, and would start a thread for each core of the host, whatever the job's quota.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 

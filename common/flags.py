@@ -138,7 +138,9 @@ class Flags(metaclass=AppliesPreset):
     device: Annotated[str | None, FREE] = None
     """any torch device, such as cuda:1 or mps"""
     cudagraphs: Annotated[bool, FREE] = False
-    """capture the update as a CUDA graph; this has not yet been run on a GPU"""
+    """capture acting and the update as CUDA graphs; this has not yet been run on a GPU"""
+    spare_cores: Annotated[Count, FREE] = 0
+    """cores that torch leaves to the environments, so that they can step during an update; it always keeps one"""
     precision: Literal["float32", "bfloat16", "auto"] = "float32"
     """of the trunk's arithmetic, not of weights, heads or losses; auto is bfloat16 for images if the hardware has it"""
 

@@ -77,7 +77,7 @@ class Run(Generic[AnyFlags]):
         if args.precision == "auto" and not args.dry_run:  # which may be meant for another machine
             args.precision = "bfloat16" if self.task.layout.images and device.has_bfloat16(self.device) else "float32"
         self.cores = machine.usable_cores()
-        self.threads = self.task.threads(self.cores)
+        self.threads = self.task.threads(max(1, self.cores - args.spare_cores))
         if args.tensorboard and not importlib.util.find_spec("tensorboard"):
             raise UsageError("--tensorboard needs the package of that name: pip install tensorboard")
         if args.render:
