@@ -1,6 +1,8 @@
 import gc
 import multiprocessing
 import os
+from multiprocessing import forkserver
+from unittest import mock
 
 from common import processes  # isort: skip
 
@@ -9,6 +11,7 @@ import pytest
 TESTS = os.path.dirname(__file__)
 
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", SDL_VIDEODRIVER="dummy")
+os.environ["GOMP_SPINCOUNT"] = "0"  # the tests share their cores
 for name in ("WANDB_API_KEY", "WANDB_SWEEP_ID", "WANDB_RUN_ID", "PYTHONDONTWRITEBYTECODE"):
     os.environ.pop(name, None)
 
@@ -26,12 +29,19 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+@pytest.fixture(scope="session")
+def fork_server():
+    multiprocessing.set_forkserver_preload(["common", "a3c_async", "adqn_async", "gymnasium.envs.classic_control"])
+    with mock.patch.dict(os.environ, PYTHONPATH=os.path.dirname(TESTS)):  # it skips in silence what it cannot import
+        forkserver.ensure_running()
+    return multiprocessing.get_context("forkserver")
+
+
 @pytest.fixture(autouse=True)
-def quick_children(request, monkeypatch):
+def quick_children(request, monkeypatch, fork_server):
     """Where processes are not the subject, those of a run inside pytest come from a server that has loaded torch."""
     if request.module.__name__ not in ("test_workers", "test_tracking", "test_endings"):
-        multiprocessing.set_forkserver_preload(["common"])
-        monkeypatch.setattr(processes, "CONTEXT", multiprocessing.get_context("forkserver"))
+        monkeypatch.setattr(processes, "CONTEXT", fork_server)
 
 
 @pytest.fixture(autouse=True)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import A2C, DQN, ROOT, column, each, make_envs, read, task_for, train
 
+from benchmark.games import SETS, atari_game
 from common.envs import atari, vector
 from common.run.evaluate import evaluate
 
@@ -131,11 +132,12 @@ def test_no_random_stream_is_shared(monkeypatch):
     assert read("run2")["protocol"]["sticky_actions"] == 0.25
 
 
-@pytest.mark.parametrize("part", range(4))
+@pytest.mark.parametrize("part", range(2))
 def test_every_game_starts_and_steps(part):
+    """The usual 57 have a test of their own, below."""
     ids = sorted(name for name in gym.registry if name.startswith("ALE/"))
     assert len(ids) > 100
-    for env_id in ids[part::4]:
+    for env_id in [name for name in ids if atari_game(name) not in SETS["atari57"]][part::2]:
         task = task_for(A2C, f"--env-id {env_id}")
         envs = vector.Envs(task, vector.seeds(1, 0))
         envs.reset()

@@ -131,7 +131,7 @@ def test_the_first_screen_names_the_preset_and_what_differs(capsys):
 
 def test_a_script_runs_under_the_profiler_and_leaves_in_silence():
     """With a worker, and with emulators in Python."""
-    flags = """--env-id ALE/Pong-v5 --env-kwargs '{"mode": 1}' --preset fast --no-center-frames --total-timesteps 20"""
+    flags = """--env-id ALE/Pong-v5 --env-kwargs '{"mode": 1}' --num-envs 1 --total-timesteps 20"""
     done = run([sys.executable, "-m", "cProfile", "-o", "profile", *command(A3C, flags)[1:]])
     assert (done.returncode, done.stderr) == (0, "")
     assert read("run")["script"] == "a3c_async" and Path("profile").stat().st_size

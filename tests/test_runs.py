@@ -77,10 +77,10 @@ def test_the_run_folder(capsys, script):
 
 @each()
 def test_the_same_command_gives_the_same_weights(monkeypatch, script):
-    """R1, in real processes that use every core."""
+    """R1, in two processes that use every core."""
     monkeypatch.delenv("OMP_NUM_THREADS")
-    for name in "ab":
-        assert run(command(script, f"{BREAKOUT} --total-timesteps 200 --run-dir {name}")).returncode == 0
+    assert run(command(script, f"{BREAKOUT} --total-timesteps 200 --run-dir a")).returncode == 0
+    train(script, f"{BREAKOUT} --total-timesteps 200 --run-dir b")
     assert same(load("a/model.pt"), load("b/model.pt"))
     assert not same(load("a/model.pt"), load(train(script, f"{BREAKOUT} --total-timesteps 200 --seed 2") / "model.pt"))
 
