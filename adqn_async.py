@@ -16,7 +16,7 @@ Departures from the paper:
 - Truncated episodes are bootstrapped.
 """
 
-import common  # isort: skip  (first, because it configures torch's threads)
+import common.api  # isort: skip  (first, because it configures torch's threads)
 
 import copy
 import math

@@ -18,7 +18,7 @@ Departures from the papers:
 - Truncated episodes are bootstrapped.
 """
 
-import common  # isort: skip  (first, because it configures torch's threads)
+import common.api  # isort: skip  (first, because it configures torch's threads)
 
 import copy
 import math

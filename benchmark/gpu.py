@@ -26,6 +26,7 @@ MOST_DRIFT = 0.05  # between graphs and eager, as a fraction of how far training
 @dataclass
 class Plan:
     device: str
+    compared: tuple[str, ...]  # with eager training
     task: str  # for comparing and timing
     tests: str  # which of tests/test_graphs.py
     scale: float  # of the steps that are timed
@@ -39,9 +40,9 @@ class Plan:
         return f"--device {self.device}" + " --cudagraphs" * (self.device != "cpu")
 
 
-FULL = Plan("cuda", "BreakoutNoFrameskip-v4", "", 5, "--env-id PongNoFrameskip-v4", 100_000, 15)
+FULL = Plan("cuda", ("DQN", "A2C"), "BreakoutNoFrameskip-v4", "", 5, "--env-id PongNoFrameskip-v4", 100_000, 15)
 SMALL_DQN = "--hidden-size 64 --learning-starts 1000 --target-network-frequency 200 --total-timesteps 20000"
-SHORT = Plan("cpu", "CartPole-v1", "share_one_copy", 0.2, f"--env-id CartPole-v1 {SMALL_DQN}", 4000, 60)
+SHORT = Plan("cpu", ("A2C",), "CartPole-v1", "share_one_copy", 0.2, f"--env-id CartPole-v1 {SMALL_DQN}", 4000, 60)
 
 
 def start(line: str, run_dir: Path) -> subprocess.Popen[str]:
@@ -58,8 +59,8 @@ def tests(plan: Plan, scratch: Path) -> Iterator[Finding]:
 
 def equal_seeds(plan: Plan, scratch: Path) -> Iterator[Finding]:
     """Rounding differs a little under graphs and Adam magnifies that, so the distance is set beside what was learnt."""
-    for name, script in SCRIPTS.items():
-        line, eager = f"{script} --env-id {plan.task} --stop-at 800 --eval-episodes 0", f"--device {plan.device}"
+    for name in plan.compared:
+        line, eager = f"{SCRIPTS[name]} --env-id {plan.task} --stop-at 800 --eval-episodes 0", f"--device {plan.device}"
         ways = {"eager": eager, "graphs": plan.graphs, "untrained": f"{eager} --learning-rate 1e-30"}
         for process in [start(f"{line} {flags}", scratch / name / way) for way, flags in ways.items()]:
             runs.finish(process)

@@ -1,14 +1,17 @@
+import collections
 import gc
 import multiprocessing
 import os
 from multiprocessing import forkserver
 from unittest import mock
 
-from common import processes  # isort: skip
+from common import api, processes  # noqa: F401  # isort: skip
 
 import pytest
 
 TESTS = os.path.dirname(__file__)
+OF_COMMON = {"atari", "endings", "environments", "origin", "resume", "runs", "tracking", "user_tasks", "workers"}
+HALVES = ("a2c_atari", "adqn_async"), ("dqn_per_nstep", "a3c_async")
 
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", SDL_VIDEODRIVER="dummy")
 os.environ["GOMP_SPINCOUNT"] = "0"  # the tests share their cores
@@ -25,13 +28,34 @@ def pytest_configure(config):
         settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every-script", action="store_true", help="test what is in common/ through all four scripts")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test of common/ that could take any script gets half of them, and the next such test the other half."""
+    if config.getoption("every_script"):
+        return
+    tests = collections.defaultdict(list)
+    for item in items:
+        given = dict(item.callspec.params) if hasattr(item, "callspec") else {}
+        if item.path.stem.removeprefix("test_") in OF_COMMON and (script := given.pop("script", None)):
+            others = item.callspec.id.replace(script.__name__, "")
+            tests[item.path, item.originalname, others].append((item, script.__name__))
+    groups = [group for group in tests.values() if len({name for _, name in group}) > 1]
+    dropped = {item for turn, group in enumerate(groups) for item, name in group if name in HALVES[turn % 2]}
+    dropped -= {item for group in groups if all(item in dropped for item, _ in group) for item, _ in group}
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
+
+
 def pytest_collection_finish():
     gc.freeze()
 
 
 @pytest.fixture(scope="session")
 def fork_server():
-    multiprocessing.set_forkserver_preload(["common", "a3c_async", "adqn_async", "gymnasium.envs.classic_control"])
+    multiprocessing.set_forkserver_preload(["a3c_async", "adqn_async", "gymnasium.envs.classic_control"])
     with mock.patch.dict(os.environ, PYTHONPATH=os.path.dirname(TESTS)):  # it skips in silence what it cannot import
         forkserver.ensure_running()
     return multiprocessing.get_context("forkserver")

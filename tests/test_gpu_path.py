@@ -91,5 +91,5 @@ def test_the_proof_runs_in_its_short_form_without_wandb_or_hypothesis(monkeypatc
     done = run([sys.executable, "-m", "benchmark.gpu", "--short"])
     assert done.returncode == 0, done.stdout + done.stderr
     findings = json.loads(Path("gpu-results.json").read_text())["findings"]
-    assert [finding["passed"] for finding in findings if finding["passed"] is not None] == [True] * 5
+    assert [finding["passed"] for finding in findings if finding["passed"] is not None] == [True] * 4
     assert sum("beside Stable-Baselines3" in finding["name"] for finding in findings) == 2

@@ -31,6 +31,18 @@ def importable(monkeypatch, own_folder):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
 
 
+@pytest.fixture(autouse=True)
+def described_once(monkeypatch):
+    """Within a test, the same script says the same of the same flags, and need not be started again."""
+    answers, describe = {}, plan.describe
+
+    def remembering(label, line, env_id):
+        key = Path(line[0]).read_text(), *line, env_id
+        return answers.get(key) or answers.setdefault(key, describe(label, line, env_id))
+
+    monkeypatch.setattr(plan, "describe", remembering)
+
+
 def cartpole(line, *seeds, **options):
     return grid.main([("a", line)], ["CartPole-v1"], seeds, Path("grid"), Path("out"), **options)
 
@@ -63,7 +75,7 @@ def test_a_grid_that_is_stopped_goes_on_and_writes_its_report(monkeypatch):
     assert (float(scores[ODD]["mean"]), scores["a2c"]["seeds"]) == (sum(returns) / 2, "2")
     assert "Left out" not in Path("grid/report/scores.md").read_text() and not Path("oops").exists()
     assert all(Path("grid/report", name).stat().st_size for name in ("curves-time.pdf", "curves-steps.png"))
-    assert "4 runs, of which 4 are finished" in run([*words, "--dry-run"]).stdout
+    assert len(list(Path("grid").glob("*/*/seed-*/finished.txt"))) == 4
 
 
 def test_a_failed_run_is_listed_and_stops_no_other(capsys):
@@ -102,9 +114,10 @@ def test_a_mended_script_never_gets_the_old_codes_table():
     assert (first.with_name("seed-2") / "result.json").stat().st_mtime_ns == untouched
 
 
-def test_a_finished_grid_refuses_other_training_and_takes_other_evaluation():
+def test_a_finished_grid_refuses_other_training_and_takes_other_evaluation(capsys):
     line, first = f"a2c_atari {SHORT}", Path("grid/a/CartPole-v1/seed-1")
     assert cartpole(line, 1) == 0
+    assert cartpole(line, 1, dry_run=True) == 0 and "1 runs, of which 1 are finished" in capsys.readouterr().out
     with pytest.raises(UsageError, match=r"--gamma was 0.99, not 0.5.*another label"):  # L6
         cartpole(f"{line} --gamma 0.5", 2, 1)
     with pytest.raises(UsageError, match="--stop-at"):  # W2

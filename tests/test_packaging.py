@@ -29,6 +29,12 @@ def test_a_script_imports_no_other_and_common_imports_none(script):
     assert "common" in tops and not [top for top in tops if (ROOT / f"{top}.py").exists() or top == "benchmark"]
 
 
+def test_the_grid_the_report_and_wandbs_process_do_not_wait_for_torch():
+    modules = "benchmark.grid.main, benchmark.report.main, common.run.tracking"
+    done = run([sys.executable, "-c", f"import sys, {modules}; print('torch' in sys.modules)"], cwd=ROOT)
+    assert done.stdout == "False\n", done.stderr
+
+
 def test_the_grid_and_the_report_import_no_timing_tool():
     names = imports(
         *(path for name in SHIPPED for end in (".py", "/*.py") for path in ROOT.glob(f"benchmark/{name}{end}"))
@@ -59,6 +65,7 @@ def test_the_installed_command_trains_and_writes_a_copy_that_trains(monkeypatch,
     monkeypatch.setenv("PYTHONPATH", str(Path("site").resolve()))
     installed, script = "site/bin/atari-baselines", DQN if source == "wheel" else A3C
     words = small(script, "--env-id PongNoFrameskip-v4 --total-timesteps 80 --max-episode-steps 10")
+    words += ["--num-envs", "1", "--eval-episodes", "1"]
 
     assert run([installed, script.__name__, *words]).returncode == 0
     assert (read("run")["global_step"], read("run", "config.json")["git_commit"]) == (80, None)
@@ -71,8 +78,7 @@ def test_the_installed_command_trains_and_writes_a_copy_that_trains(monkeypatch,
         assert run([installed, *grid, "--seeds", "1"]).returncode == 0
         assert "| Game | mine | original |" in Path("runs/grid/report/scores.md").read_text()
     else:
-        assert run([installed, script.__name__, *words, "--run-dir", "scored", "--eval-episodes", "1"]).returncode == 0
-        assert run([installed, "report", "scored", "--out", "out"]).returncode == 0
+        assert run([installed, "report", "run", "--out", "out"]).returncode == 0
         assert "| Pong | 0.00 (1) † |" in Path("out/scores.md").read_text()
     assert run([installed, "ppo"]).returncode == 2
 
