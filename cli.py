@@ -3,7 +3,7 @@
        atari-baselines grid [FLAGS]      run variants x games x seeds, here or on Slurm
        atari-baselines report RUNS       write tables and figures from run folders
 
-SCRIPT is one of: dqn_per_nstep, a2c_atari, adqn_async, a3c_async
+SCRIPT is one of: dqn_per_nstep, a2c_atari, adqn_async, a3c_async, ppo_atari, rainbow_atari
 """
 
 import os
@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NoReturn
 
 HERE = Path(__file__).parent
-SCRIPTS = ("dqn_per_nstep", "a2c_atari", "adqn_async", "a3c_async")
+SCRIPTS = ("dqn_per_nstep", "a2c_atari", "adqn_async", "a3c_async", "ppo_atari", "rainbow_atari")
 GRID = ("atari-baselines", "grid")
 
 

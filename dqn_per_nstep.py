@@ -2,12 +2,14 @@
 
     python dqn_per_nstep.py --env-id BreakoutNoFrameskip-v4
     python dqn_per_nstep.py --no-dueling --no-double-q --n-step 1 --prioritized-replay-alpha 0   # plain DQN
+    python dqn_per_nstep.py --env-id BreakoutNoFrameskip-v4 --preset atari100k   # DrQ(eps)
 
 Mnih et al. 2015, Human-level control through deep reinforcement learning
 van Hasselt et al. 2016, Deep reinforcement learning with double Q-learning: arxiv.org/abs/1509.06461
 Schaul et al. 2016, Prioritized experience replay: arxiv.org/abs/1511.05952
 Wang et al. 2016, Dueling network architectures: arxiv.org/abs/1511.06581
 Hessel et al. 2018, Rainbow, whose settings these are: arxiv.org/abs/1710.02298
+Kostrikov et al. 2020, Image augmentation is all you need (DrQ): arxiv.org/abs/2004.13649
 
 Departures from the papers:
 - Of Rainbow's six parts, distributional values and noisy layers are left out. So the loss is Huber's, a priority
@@ -107,6 +109,10 @@ class Args(Flags):
     """the probability that a transition with a positive return stays for another lap of the buffer"""
     keep_negative: BelowOne = 0.0
     """the probability that a transition with a negative return stays for another lap of the buffer"""
+    random_shift: Annotated[Count, Le(1024)] = 0
+    """move each replayed stack of frames by up to this many pixels along each axis, repeating its edges"""
+    random_intensity: Annotated[Fraction, Le(0.5)] = 0.0
+    """multiply each replayed stack of frames by 1 + this x a normal draw that is clipped to 2"""
     checkpoint_replay: Annotated[bool, FREE] = True
     """save the replay buffer with each checkpoint; without it, a resumed run warms up again"""
     export_replay: Annotated[bool, FREE] = False
@@ -154,6 +160,23 @@ PRESETS: dict[str, dict[str, Any]] = {
         "learning_starts": 5_000,
         "buffer_size": 100_000,
         "exploration_fraction": 0.125,
+    },
+    "atari100k": {  # DrQ(eps), of Agarwal et al. 2021
+        "total_timesteps": 100_000,
+        "num_envs": 1,
+        "eval_episodes": 100,
+        "orthogonal_init": True,
+        "n_step": 10,
+        "target_network_frequency": 1,
+        "learning_rate": 1e-4,
+        "max_grad_norm": math.inf,
+        "train_frequency": 1,
+        "learning_starts": 1_600,
+        "buffer_size": 120_000,
+        "prioritized_replay_alpha": 0.0,
+        "random_shift": 4,
+        "random_intensity": 0.05,
+        "exploration_fraction": 0.05,
     },
 }
 
@@ -538,6 +561,18 @@ def learning_rate(args: Args, step: int) -> float:
     return args.learning_rate * (min(1.0, left / args.anneal_fraction) if args.anneal_lr else 1.0)
 
 
+def augment(obs: Obs, shift: int, intensity: float) -> Obs:
+    """Each stack moves by up to `shift` pixels, as if padded with its edges and cropped, and changes in gain."""
+    image, each = obs.image, (len(obs), 1, 1, 1, 1)  # (B, stack, height, width, channels)
+    for axis in (2, 3) if shift else ():
+        places = torch.arange(image.shape[axis], device=obs.device).view(-1, *[1] * (4 - axis))
+        places = places + torch.randint(-shift, shift + 1, each, device=obs.device)
+        image = image.gather(axis, places.clamp(0, image.shape[axis] - 1).expand_as(image))
+    if intensity:
+        image = image * (1 + intensity * torch.randn(each, device=obs.device).clamp(-2, 2))
+    return Obs(image, obs.vector)
+
+
 def bootstrap_target(returns: Tensor, discounts: Tensor, q_select: Tensor, q_value: Tensor) -> Tensor:
     """R + discount * q_value[argmax q_select]; double Q-learning when the two come from different networks.
 
@@ -556,11 +591,12 @@ def update(
     args: Args, network: QNetwork, target: QNetwork, optimizer: torch.optim.Optimizer, batch: Batch, lr: float
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """One gradient step. Returns the TD errors and the metrics."""
+    obs, next_obs = (augment(each, args.random_shift, args.random_intensity) for each in (batch.obs, batch.next_obs))
     with torch.no_grad():
-        q_next = target(batch.next_obs)
-        q_select = network(batch.next_obs) if args.double_q else q_next
+        q_next = target(next_obs)
+        q_select = network(next_obs) if args.double_q else q_next
         targets = bootstrap_target(batch.returns, batch.discounts, q_select, q_next)
-    q = network(batch.obs).gather(1, batch.actions.unsqueeze(1)).squeeze(1)
+    q = network(obs).gather(1, batch.actions.unsqueeze(1)).squeeze(1)
     loss = weighted_huber(q, targets, batch.weights, args.huber_delta)
 
     optimizer.param_groups[0]["lr"] = lr
@@ -575,8 +611,7 @@ def update(
 @torch.no_grad()
 def update_target(target: nn.Module, network: nn.Module, tau: float) -> None:
     """Move the target's weights by tau towards the network's. Buffers, such as BatchNorm's statistics, are copied."""
-    for old, new in zip(target.parameters(), network.parameters(), strict=True):
-        old.lerp_(new, tau)
+    torch._foreach_lerp_(list(target.parameters()), list(network.parameters()), tau)
     for old_buffer, new_buffer in zip(target.buffers(), network.buffers(), strict=True):
         old_buffer.copy_(new_buffer)
 

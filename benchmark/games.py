@@ -18,7 +18,8 @@ gym.register_envs(ale_py)
 GAMES = {spec.name.lower(): spec.name for spec in gym.registry.values() if spec.namespace == "ALE"}
 RANDOM_AND_HUMAN = {row["game"]: (float(row["random"]), float(row["human"])) for row in read_scores("human_random.csv")}
 ATARI_5 = {"BattleZone": 0.3820, "DoubleDunk": 0.0679, "NameThisGame": 0.3108, "Phoenix": 0.1241, "Qbert": 0.0805}
-SETS = {"atari5": list(ATARI_5), "atari57": list(RANDOM_AND_HUMAN)}
+ATARI_26 = list(dict.fromkeys(row["game"] for row in read_scores("atari100k.csv")))  # Kaiser et al. 2020
+SETS = {"atari5": list(ATARI_5), "atari26": ATARI_26, "atari57": list(RANDOM_AND_HUMAN)}
 
 
 def atari_game(env_id: str) -> str | None:

@@ -10,14 +10,17 @@ from torch import Tensor, nn
 ONEDNN = torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()
 
 
-class Linear(nn.Linear):
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A large float32 batch on a CPU is left to oneDNN: torch's default takes twice as long on Zen 5."""
+    large = weight.numel() >= 2**18 and x.dim() == 2 and len(x) > 1
+    if large and x.is_cpu and ONEDNN and not torch.is_autocast_enabled("cpu"):
+        return nn.functional.linear(x.to_mkldnn(), weight, bias).to_dense()
+    return nn.functional.linear(x, weight, bias)
 
+
+class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        large = self.in_features * self.out_features >= 2**18 and x.dim() == 2 and len(x) > 1
-        if large and x.is_cpu and ONEDNN and not torch.is_autocast_enabled("cpu"):
-            return super().forward(x.to_mkldnn()).to_dense()
-        return super().forward(x)
+        return linear(x, self.weight, self.bias)
 
 
 def clip_grad_norm_(weights: Iterable[Tensor], max_norm: float) -> Tensor:

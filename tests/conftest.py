@@ -11,7 +11,6 @@ import pytest
 
 TESTS = os.path.dirname(__file__)
 OF_COMMON = {"atari", "endings", "environments", "origin", "resume", "runs", "tracking", "user_tasks", "workers"}
-HALVES = ("a2c_atari", "adqn_async"), ("dqn_per_nstep", "a3c_async")
 
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", SDL_VIDEODRIVER="dummy")
 os.environ["GOMP_SPINCOUNT"] = "0"  # the tests share their cores
@@ -29,11 +28,11 @@ def pytest_configure(config):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--every-script", action="store_true", help="test what is in common/ through all four scripts")
+    parser.addoption("--every-script", action="store_true", help="test what is in common/ through every script")
 
 
 def pytest_collection_modifyitems(config, items):
-    """A test of common/ that could take any script gets half of them, and the next such test the other half."""
+    """A test of common/ that could take any script gets a third of them, and the next such test the next third."""
     if config.getoption("every_script"):
         return
     tests = collections.defaultdict(list)
@@ -41,10 +40,10 @@ def pytest_collection_modifyitems(config, items):
         given = dict(item.callspec.params) if hasattr(item, "callspec") else {}
         if item.path.stem.removeprefix("test_") in OF_COMMON and (script := given.pop("script", None)):
             others = item.callspec.id.replace(script.__name__, "")
-            tests[item.path, item.originalname, others].append((item, script.__name__))
-    groups = [group for group in tests.values() if len({name for _, name in group}) > 1]
-    dropped = {item for turn, group in enumerate(groups) for item, name in group if name in HALVES[turn % 2]}
-    dropped -= {item for group in groups if all(item in dropped for item, _ in group) for item, _ in group}
+            tests[item.path, item.originalname, others].append(item)
+    dropped = set()
+    for turn, group in enumerate(tests.values()):
+        dropped.update(item for i, item in enumerate(group) if (i - turn) % min(3, len(group)))
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
 

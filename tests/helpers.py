@@ -20,20 +20,26 @@ import a2c_atari
 import a3c_async
 import adqn_async
 import dqn_per_nstep
+import ppo_atari
+import rainbow_atari
 from common import command_line
 from common.envs.vector import Envs, seeds
 from common.run.launch import launch
 from common.run.settings import settle
 
 ROOT = Path(__file__).parent.parent
-DQN, A2C, ADQN, A3C = SCRIPTS = dqn_per_nstep, a2c_atari, adqn_async, a3c_async
+SCRIPTS = dqn_per_nstep, a2c_atari, adqn_async, a3c_async, ppo_atari, rainbow_atari
+DQN, A2C, ADQN, A3C, PPO, RAINBOW = SCRIPTS
+REPLAYING, Q_LEARNING, ASYNCHRONOUS = (DQN, RAINBOW), (DQN, RAINBOW, ADQN), (ADQN, A3C)
 
 SMALL = {
     DQN: "--num-envs 4 --learning-starts 64 --buffer-size 2000 --target-network-frequency 100",
     A2C: "--num-envs 4",
     ADQN: "--num-envs 4 --num-workers 1 --target-network-frequency 100",
     A3C: "--num-envs 4 --num-workers 1",
+    PPO: "--num-envs 4 --num-steps 5 --num-minibatches 2 --update-epochs 2",
 }
+SMALL[RAINBOW] = SMALL[DQN]
 COMMON = "--env-id CartPole-v1 --hidden-size 32 --total-timesteps 600 --eval-episodes 0 --no-cuda --run-dir run"
 
 

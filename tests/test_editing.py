@@ -8,7 +8,23 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import A2C, A3C, ADQN, DQN, checkpoints, column, command, each, edited, load, main, read, rows, run, small
+from helpers import (
+    A2C,
+    A3C,
+    PPO,
+    Q_LEARNING,
+    checkpoints,
+    column,
+    command,
+    each,
+    edited,
+    load,
+    main,
+    read,
+    rows,
+    run,
+    small,
+)
 
 START = "        run.start(network, optimizer=optimizer, scaler=scaler)"
 ADVANCE = "                run.advance(args.num_envs, timestep.episodes)\n"
@@ -105,10 +121,10 @@ def test_batch_norm_and_layers_without_a_bias_work(monkeypatch, script):
     monkeypatch.syspath_prepend(Path.cwd())
     layers = "nn.Conv2d(channels, filters, kernel, stride, bias=False), nn.BatchNorm2d(filters),"
     copy = edited(script, ("nn.Conv2d(channels, filters, kernel, stride),", layers))
-    flags = "--env-id user_tasks:Board-v0 --eval-episodes 1" + " --orthogonal-init" * (script is not A2C)
+    flags = "--env-id user_tasks:Board-v0 --eval-episodes 1" + " --orthogonal-init" * (script not in (A2C, PPO))
     assert main(copy, small(script, flags)) == 0
     saved = load(checkpoints("run")[-1])
-    for part in ["network", "target"][: 1 + (script in (DQN, ADQN))]:
+    for part in ["network", "target"][: 1 + (script in Q_LEARNING)]:
         (variance,) = (value for name, value in saved[part].items() if name.endswith("running_var"))
         assert not torch.isclose(variance, torch.ones(())).any()
 

@@ -20,7 +20,9 @@ from helpers import (
     A2C,
     A3C,
     ADQN,
+    ASYNCHRONOUS,
     DQN,
+    REPLAYING,
     alive,
     checkpoints,
     command,
@@ -46,7 +48,7 @@ def task(name, **kwargs):
 
 def breaks(script, fault, extra=""):
     """The flags of a run whose two environments go wrong at step 400."""
-    updates = "--train-frequency 50" * (script is DQN)
+    updates = "--train-frequency 50" * (script in REPLAYING)
     return f"{task('Breaks', fault=fault)} --num-envs 2 --network small {updates} {extra}"
 
 
@@ -161,7 +163,7 @@ def test_a_long_evaluation_shows_its_progress():
 def assert_saved_and_resumes(script, fault):
     assert 380 <= saved_step() <= 400
     assert not Path("run/result.json").exists()
-    if script in (DQN, A2C):
+    if script not in ASYNCHRONOUS:
         assert read(train(script, breaks(script, fault)))["global_step"] >= 600
 
 

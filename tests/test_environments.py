@@ -18,6 +18,7 @@ from helpers import (
     A3C,
     ADQN,
     DQN,
+    REPLAYING,
     ROOT,
     alive,
     column,
@@ -78,7 +79,9 @@ def seen(space, observation, **options):
 )
 def test_each_script_trains_resumes_and_evaluates(script, task):
     network = script.PRESETS["fast"]["network"]
-    flags = f"{task} {OPTIONS[script]} --network {network} --total-timesteps 200 {'--batch-size 4' * (script is DQN)}"
+    flags = (
+        f"{task} {OPTIONS[script]} --network {network} --total-timesteps 200 {'--batch-size 4' * (script in REPLAYING)}"
+    )
     before = load(train(script, f"{flags} --stop-at 100") / "model.pt")
     folder = train(script, f"{flags} --eval-episodes 1")
     assert (read(folder)["global_step"], len(read(folder)["eval_returns"])) == (200, 1)

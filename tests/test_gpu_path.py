@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import A2C, DQN, ROOT, main, run
+from helpers import A2C, DQN, PPO, RAINBOW, ROOT, main, run
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -68,7 +68,13 @@ def launches(monkeypatch, script, flags):
 
 
 @pytest.mark.parametrize(
-    ("script", "flags", "reads"), [(DQN, "--learning-starts 20 --start-e 0.01", 2), (A2C, "--num-envs 4", 1.2)]
+    ("script", "flags", "reads"),
+    [
+        (DQN, "--learning-starts 20 --start-e 0.01", 2),
+        (RAINBOW, "--learning-starts 20", 2),
+        (A2C, "--num-envs 4", 1.2),
+        (PPO, "--num-envs 2 --num-steps 20 --update-epochs 1", 1.25),
+    ],
 )
 def test_graphs_leave_at_most_ten_operators_in_a_step(monkeypatch, script, flags, reads):
     """The host reads once to act and once for each update; and in A2C, the values of truncated episodes."""

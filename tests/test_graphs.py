@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import A2C, DQN, checkpoints, load, train
+from helpers import A2C, DQN, PPO, RAINBOW, REPLAYING, checkpoints, load, train
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -55,6 +55,9 @@ class Taped(Graphed):
         (DQN, "--target-network-frequency 24"),
         (DQN, "--target-network-frequency 24 --env-id PongNoFrameskip-v4 --network thin --batch-size 8"),
         pytest.param(DQN, "--target-network-frequency 24 --exp-name host-buffer", marks=needs_gpu),
+        (DQN, "--target-network-frequency 1 --env-id probes:Picture-v0 --random-shift 2 --random-intensity 0.05"),
+        (RAINBOW, "--target-network-frequency 24"),
+        (PPO, "--num-steps 2 --max-episode-steps 7"),
         (A2C, "--num-steps 2 --noisy --norm-adv --max-episode-steps 7"),
         (A2C, "--num-steps 2 --optimizer adam --env-id PongNoFrameskip-v4 --network compact"),
     ],
@@ -81,7 +84,7 @@ def test_graphs_change_nothing_through_target_updates_a_falling_rate_and_a_resum
     assert sum(replays) >= 15
     for part in {"network", "target"} & set(eager):
         torch.testing.assert_close(graphed[part], eager[part], atol=2e-5, rtol=0)
-    if script is DQN:
+    if script in REPLAYING:
         torch.testing.assert_close(graphed["replay"]["tables"], eager["replay"]["tables"], atol=1e-3, rtol=0)
 
 

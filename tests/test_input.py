@@ -9,7 +9,21 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import A2C, A3C, ADQN, DQN, command, each, main, read, run, small, started, train, wait_for_step
+from helpers import (
+    A2C,
+    A3C,
+    ADQN,
+    DQN,
+    command,
+    each,
+    main,
+    read,
+    run,
+    small,
+    started,
+    train,
+    wait_for_step,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 

@@ -3,7 +3,7 @@
 from statistics import fmean
 
 import pytest
-from helpers import A2C, A3C, ADQN, DQN, each, read, train
+from helpers import A2C, A3C, ADQN, DQN, PPO, RAINBOW, each, read, train
 from test_values import learn
 
 
@@ -21,7 +21,9 @@ CARTPOLE = {
     A2C: "--total-timesteps 60000",
     ADQN: "--total-timesteps 80000 --learning-rate 2e-3 --target-network-frequency 500",
     A3C: "--total-timesteps 60000 --learning-rate 1e-3",
+    PPO: "--total-timesteps 40000 --num-steps 32 --update-epochs 4 --norm-rewards",
 }
+CARTPOLE[RAINBOW] = CARTPOLE[DQN]
 
 
 @each()

@@ -1,11 +1,26 @@
 import copy
 import inspect
 import math
+import operator
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import A2C, A3C, ADQN, DQN, SCRIPTS, add, column, each, network_class, task_for, train
+from helpers import (
+    A2C,
+    A3C,
+    ADQN,
+    DQN,
+    PPO,
+    SCRIPTS,
+    add,
+    column,
+    each,
+    network_class,
+    task_for,
+    train,
+)
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy import stats
@@ -24,17 +39,17 @@ def rollout(script, **columns):
     return script.Rollout(**blank | columns)
 
 
-def dqn_parts(extra, place=CPU):
+def dqn_parts(extra, place=CPU, script=DQN):
     torch.manual_seed(0)
-    task = task_for(DQN, extra)
-    envs, replay = Envs(task, seeds(4, 0)), DQN.Replay(task.args, task, CPU)
+    task = task_for(script, extra)
+    envs, replay = Envs(task, seeds(4, 0)), script.Replay(task.args, task, CPU)
     replay.start(envs.reset())
     for actions in torch.randint(2, (60, 4)):
         add(replay, actions, envs.step(actions))
-    return task.args, DQN.QNetwork(task.args, task).to(place), DQN.QNetwork(task.args, task).to(place), replay
+    return task.args, *(script.QNetwork(task.args, task).to(place) for _ in range(2)), replay
 
 
-@each(A2C, A3C)
+@each(A2C, A3C, PPO)
 @pytest.mark.parametrize(("ending", "expected"), [("truncated", [1.25, 1]), ("terminated", [0.25, -3])])
 def test_gae_at_the_end_of_an_episode(script, ending, expected):
     """M2."""
@@ -336,7 +351,9 @@ def test_no_network_changes_its_input(place, stack, colours):
 
 @each()
 def test_orthogonal_init_leaves_a_blank_frame_no_features_and_the_actions_nearly_equal(script):
-    task = task_for(script, "--env-id PongNoFrameskip-v4 --network thin" + " --orthogonal-init" * (script is not A2C))
+    task = task_for(
+        script, "--env-id PongNoFrameskip-v4 --network thin" + " --orthogonal-init" * (script not in (A2C, PPO))
+    )
     network = network_class(script)(task.args, task)
     trunk, head = getattr(network, "core", network).trunk, getattr(network, "actor", None) or network.actions
     assert not trunk(torch.zeros(1, 4, 84, 84)).any()
@@ -366,7 +383,10 @@ def sees_every_pixel(script, preset, height, width):
 @example(2, 7)
 def test_every_preset_sees_every_pixel_at_any_size(script, preset, height, width):
     """W7. Strides that leave rows over would hide the bottom of the screen, where Breakout's paddle is."""
-    assert set(script.PRESETS) == {"paper", "fast"}
+    assert {script.Args(preset=name).network for name in script.PRESETS} == {
+        "nature",
+        script.PRESETS["fast"]["network"],
+    }
     assert sees_every_pixel(script, preset, height, width)
 
 
@@ -423,12 +443,24 @@ def test_bfloat16_changes_the_arithmetic_and_little_else():
         "SharedRMSProp",
         "reset_state",
         "copy_tensors",
+        "Residual",
+        "RewardScaler",
+        "Priorities",
+        "Replay.start",
+        "Replay.add",
+        "Replay.flush",
+        "Replay.store",
+        "Replay.sample",
+        "Replay.state_dict",
+        "Replay.load_state_dict",
+        "update_target",
     ],
 )
 def test_the_pieces_that_scripts_repeat_are_equal(name):
-    copies = [inspect.getsource(getattr(script, name)) for script in SCRIPTS if hasattr(script, name)]
-    # A2C alone has a choice of dense layer, for its noisy one.
-    copies = [text.replace(", dense: type[nn.Linear]", "").replace("= dense(", "= quick.Linear(") for text in copies]
+    """But for a choice of dense layer where there is a noisy one, and IMPALA's network in the newer scripts."""
+    having = [script for script in SCRIPTS if hasattr(script, name.partition(".")[0])]
+    copies = [inspect.getsource(operator.attrgetter(name)(script)) for script in having]
+    own = r'(?s), dense: [^)]*|    if args.network == "impala".*?ReLU\(\)\)\n'
     assert len(copies) > 1
-    assert len(set(copies)) == 1
-    assert all(script.CONVOLUTIONS == DQN.CONVOLUTIONS for script in SCRIPTS)
+    assert len({re.sub(own, "", text).replace("= dense(", "= quick.Linear(") for text in copies}) == 1
+    assert all(script.CONVOLUTIONS.items() <= DQN.CONVOLUTIONS.items() for script in SCRIPTS)

@@ -15,6 +15,8 @@ from helpers import (
     A3C,
     ADQN,
     DQN,
+    Q_LEARNING,
+    REPLAYING,
     checkpoints,
     column,
     each,
@@ -107,7 +109,7 @@ def test_a_run_that_went_on_and_was_killed_is_evaluated_at_its_newest_weights():
 def test_stops_that_cut_off_every_long_episode_leave_no_training_return(script):
     """W4. Each stretch gives an environment 40 steps, and the mean return is 255."""
     flags = f"{task('CoinLength')} --num-envs 16 --total-timesteps 6400 --log-frequency 160 --learning-starts 6000"
-    flags = flags if script is DQN else flags.removesuffix(" --learning-starts 6000")
+    flags = flags if script in REPLAYING else flags.removesuffix(" --learning-starts 6000")
     for stop in range(1, 3 if script is A3C else 11):
         train(script, f"{flags} --stop-at {640 * stop}")
     assert set(column("run", "charts/episodic_return")) == {10}
@@ -120,7 +122,7 @@ def test_stops_that_cut_off_some_long_episodes_leave_the_training_return_true(sc
     """W4. The mean is 10.5, with a standard error of 1. Of the episodes that end, a third are long: 7.3."""
     flags = f"{task('CoinLength', short=1, long=20)} --num-envs 16 --total-timesteps 4800"
     for stop in range(1, 11):
-        train(script, f"{flags} --stop-at {480 * stop} {'--train-frequency 160' * (script is DQN)}")
+        train(script, f"{flags} --stop-at {480 * stop} {'--train-frequency 160' * (script in REPLAYING)}")
     assert np.mean(column("run", "charts/episodic_return")) < 8
     assert read("run")["train_return_last100"] == pytest.approx(10.5, abs=2)
 
@@ -146,7 +148,7 @@ def test_short_episodes_from_before_a_stop_do_not_reach_a_target():
 def test_a_target_is_reached_once_the_long_episodes_are_in(script):
     """W5. The mean cost is 22."""
     flags = f"{task('CoinLength', short=4, long=40)} --num-envs 32 --reward-scale -1 --target-return 35"
-    result = read(train(script, f"{flags} --total-timesteps 1e6 {'--train-frequency 160' * (script is DQN)}"))
+    result = read(train(script, f"{flags} --total-timesteps 1e6 {'--train-frequency 160' * (script in REPLAYING)}"))
     assert result["target_reached"]
     assert 32 * 40 <= result["global_step"] < 100_000
 
@@ -212,7 +214,7 @@ def test_a_finished_run_is_evaluated_as_it_is_asked_to_be(script):
     first = read(train(script, "--eval-episodes 12"))
     assert len(first["eval_returns"]) == len(first["eval_lengths"]) == 12
 
-    policy = ["--eval-epsilon", "1"] if script in (DQN, ADQN) else ["--eval-greedy"]
+    policy = ["--eval-epsilon", "1"] if script in Q_LEARNING else ["--eval-greedy"]
     second = read(train(script, f"--eval-episodes 12 {' '.join(policy)}"))
     assert second["protocol"]["eval_policy"] != first["protocol"]["eval_policy"]
     assert second["eval_returns"] == evaluate(script, ["--eval-episodes", "12", *policy])["eval_returns"]

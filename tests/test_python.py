@@ -11,7 +11,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import A2C, DQN, ROOT, each, make_envs, read, run, train, wait_for_step
+from helpers import (
+    A2C,
+    REPLAYING,
+    ROOT,
+    each,
+    make_envs,
+    read,
+    run,
+    train,
+    wait_for_step,
+)
 
 from common import UsageError
 from common.errors import RunError
@@ -100,7 +110,7 @@ def test_a_loaded_network_takes_gymnasiums_observations_and_has_a_derivative(scr
     frames = own.image.squeeze(-1)
     floats = frames.float().requires_grad_()
     outputs = [
-        network(given) if script is DQN else network(given)[0] for given in (own, frames, frames.numpy(), floats)
+        network(given) if script in REPLAYING else network(given)[0] for given in (own, frames, frames.numpy(), floats)
     ]
     assert all(torch.equal(output, outputs[0]) for output in outputs)
     outputs[-1].max().backward()

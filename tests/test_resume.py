@@ -13,7 +13,9 @@ from helpers import (
     A2C,
     A3C,
     ADQN,
+    ASYNCHRONOUS,
     DQN,
+    REPLAYING,
     alive,
     begun_before_the_oldest,
     checkpoints,
@@ -61,7 +63,7 @@ def test_the_learner_is_restored_exactly(monkeypatch, script):
         start(run, *arguments, **parts)
         assert (run.step, run.seconds) == (300, saved["wall_seconds"])
         assert same(torch.get_rng_state(), saved["random"])
-        assert run.parts.keys() >= {"network", "optimizer"} | ({"target", "replay"} if script is DQN else set())
+        assert run.parts.keys() >= {"network", "optimizer"} | ({"target", "replay"} if script in REPLAYING else set())
         assert all(same(dict(part.state_dict()), dict(saved[name])) for name, part in run.parts.items())
         assert not (folder / "result.json").exists()
 
@@ -116,7 +118,7 @@ def test_without_its_buffer_a_run_warms_up_again():
 )
 def test_a_signal_to_the_whole_job_saves_and_prints_how_to_resume(script, number):
     """R4."""
-    workers = "--num-workers 2" if script in (ADQN, A3C) else ""
+    workers = "--num-workers 2" if script in ASYNCHRONOUS else ""
     with started(command(script, f"{LONG} {workers} --exp-name 'a b' --run-dir None")) as process:
         wait_until(lambda: list(Path().glob("runs/*/config.json")))
         (folder,) = Path("runs").iterdir()

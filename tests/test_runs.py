@@ -14,8 +14,10 @@ import torch
 from helpers import (
     A2C,
     A3C,
-    ADQN,
+    ASYNCHRONOUS,
     DQN,
+    Q_LEARNING,
+    REPLAYING,
     begun_before_the_oldest,
     checkpoints,
     column,
@@ -171,7 +173,7 @@ def test_target_return_waits_for_a_full_window(script):
     flags = f"""--env-id probes:Scripted-v0 --env-kwargs '{{"scores": {scores}}}' --num-envs 1 --total-timesteps 1e6"""
     result = read(train(script, f"{flags} --target-return 5"))
     assert result["target_reached"]
-    assert result["global_step"] == 40 if script in (DQN, A2C) else 40 <= result["global_step"] < 1000
+    assert result["global_step"] == 40 if script not in ASYNCHRONOUS else 40 <= result["global_step"] < 1000
 
 
 def test_a_cost_reaches_its_target_from_above():
@@ -196,7 +198,7 @@ def test_evaluation_of_an_endless_task_ends(monkeypatch):
 
 @each()
 def test_eval_only_repeats_the_evaluation_and_changes_nothing(script):
-    lstm = "--lstm" if script in (ADQN, A3C) else ""
+    lstm = "--lstm" if script in ASYNCHRONOUS else ""
     folder = train(
         script, f"{BREAKOUT} --preset fast --total-timesteps 100 --max-episode-steps 60 --eval-episodes 3 {lstm}"
     )
@@ -240,9 +242,10 @@ def test_load_model_starts_a_new_run_from_saved_weights(capsys, script):
     folder = train(script, "--load-model first/model.pt --seed 2 --learning-rate 1e-30 --total-timesteps 20")
     state = load(checkpoints(folder)[-1])
     assert all(torch.allclose(weights, saved[name]) for name, weights in state["network"].items())
-    if script in (DQN, ADQN):
+    if script in Q_LEARNING:
         assert same(
-            state["target"]["actions.weight" if script is DQN else "network.actions.weight"], saved["actions.weight"]
+            state["target"]["actions.weight" if script in REPLAYING else "network.actions.weight"],
+            saved["actions.weight"],
         )
     assert main(script, small(script, "--load-model first --hidden-size 16 --run-dir other")) == 2
     assert "size mismatch" in capsys.readouterr().err

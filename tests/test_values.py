@@ -2,14 +2,16 @@
 
 import pytest
 import torch
-from helpers import A2C, A3C, ADQN, DQN, column, each, read, train
+from helpers import A2C, A3C, ADQN, DQN, PPO, Q_LEARNING, RAINBOW, REPLAYING, column, each, read, train
 
 QUICK = {
     DQN: "--learning-rate 3e-3 --anneal-lr --total-timesteps 5000 --target-network-frequency 40 --end-e 0.3",
     A2C: "--learning-rate 5e-3 --anneal-lr --optimizer-decay 0.9 --total-timesteps 16000 --num-envs 8",
     ADQN: "--learning-rate 2e-3 --total-timesteps 16000 --num-envs 8 --target-network-frequency 200 --end-e 0.3",
     A3C: "--learning-rate 2e-3 --total-timesteps 16000 --num-envs 8",
+    PPO: "--learning-rate 5e-3 --total-timesteps 12800 --num-envs 16 --num-steps 10 --clip-coef 0.3",
 }
+QUICK[RAINBOW] = f"{QUICK[DQN]} --total-timesteps 3000 --learning-rate 1e-2"
 
 
 def learn(script, extra, states=1):
@@ -17,7 +19,7 @@ def learn(script, extra, states=1):
     folder = train(script, f"{QUICK[script]} --gamma 0.9 {extra}")
     with torch.no_grad():
         output = script.load(folder)(torch.arange(states))
-    return (output if script is DQN else output[0 if script is ADQN else 1]).ravel().tolist(), folder
+    return (output if script in REPLAYING else output[0 if script is ADQN else 1]).ravel().tolist(), folder
 
 
 @each()
@@ -30,7 +32,7 @@ def test_time_limit_still_bootstraps(script):
 @each()
 def test_it_bootstraps_from_the_true_last_observation(script):
     values, _ = learn(script, "--env-id probes:Cutoff-v0", states=2)
-    assert values == pytest.approx([0.9, 0.9, 1, 1] if script in (DQN, ADQN) else [0.9, 1], abs=0.03)
+    assert values == pytest.approx([0.9, 0.9, 1, 1] if script in Q_LEARNING else [0.9, 1], abs=0.03)
 
 
 @pytest.mark.parametrize("extra", ["", "--no-dueling --no-double-q --prioritized-replay-alpha 0", "--tau 0.2"])
@@ -45,7 +47,9 @@ def test_asynchronous_q_learns_the_optimal_q_values():
 
 
 @pytest.mark.parametrize(
-    ("script", "extra"), [(A2C, ""), (A2C, "--noisy --ent-coef 0"), (A3C, "")], ids=["a2c", "noisy", "a3c"]
+    ("script", "extra"),
+    [(A2C, ""), (A2C, "--noisy --ent-coef 0"), (A3C, ""), (PPO, "")],
+    ids=["a2c", "noisy", "a3c", "ppo"],
 )
 def test_actor_critics_learn_the_optimal_policy_and_its_values(script, extra):
     values, folder = learn(script, f"--env-id probes:Chain-v0 --eval-episodes 10 --eval-greedy {extra}", states=2)

@@ -83,7 +83,7 @@ def main(
 
     Args:
         variant: a label, and a script with its flags; repeat it for each variant
-        games: names such as Pong, the sets atari5 and atari57, or any environment ids
+        games: names such as Pong, the sets atari5, atari26 and atari57, or any environment ids
         seeds: one run for each
         runs: the folder for the runs
         out: the folder for the report; if None, report/ among the runs
