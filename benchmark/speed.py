@@ -18,6 +18,8 @@ from benchmark import runs
 Suite = Literal[
     "dqn",
     "actor-critic",
+    "ppo",
+    "rainbow",
     "cartpole",
     "minatar",
     "waits",
@@ -30,6 +32,8 @@ Suite = Literal[
 ]
 PEERS = {"sb3": "stable_baselines3", "tianshou": "tianshou", "pfrl": "pfrl"}  # our module for each, and its package
 DQN = "dqn_per_nstep.py --learning-starts 900 --start-e 0.01"  # epsilon is at its final value from the start
+RAINBOW = "rainbow_atari.py --learning-starts 900"
+PASSIVE = {"OMP_WAIT_POLICY": "PASSIVE"}  # or the peer's threads spin on the cores that its subprocesses need
 PLAIN = f"{DQN} --no-dueling --no-double-q --n-step 1 --prioritized-replay-alpha 0"
 
 
@@ -114,10 +118,9 @@ def entries(suite: Suite, game: str) -> list[Entry]:
         ]
     if suite == "actor-critic":
         peer, peers = f"a2c {task} --num-envs 16", ["SB3 A2C", "SB3 A2C, subprocesses"]
-        passive = {"OMP_WAIT_POLICY": "PASSIVE"}
         found = [
             Entry(peers[0], peer, 400, 4000, peer="sb3"),
-            Entry(peers[1], f"{peer} --subprocesses", 400, 4000, environment=passive, peer="sb3"),
+            Entry(peers[1], f"{peer} --subprocesses", 400, 4000, environment=PASSIVE, peer="sb3"),
             Entry("A2C, defaults", f"a2c_atari.py {task}", 800, 8000, peers),
         ]
         for name, script in (("Async Q", "adqn_async.py"), ("A3C", "a3c_async.py")):
@@ -128,6 +131,16 @@ def entries(suite: Suite, game: str) -> list[Entry]:
                 Entry(f"{name}, 2 workers x 8", f"{line} --num-workers 2", 1600, 12000, [*peers, one.name], cores=2),
             ]
         return found
+    if suite == "ppo":
+        peer, peers = f"ppo {task} --num-envs 8", ["SB3 PPO", "SB3 PPO, subprocesses"]
+        return [
+            Entry(peers[0], peer, 1024, 2048, peer="sb3"),
+            Entry(peers[1], f"{peer} --subprocesses", 1024, 2048, environment=PASSIVE, peer="sb3"),
+            Entry("PPO", f"ppo_atari.py {task}", 1024, 4096, peers),
+        ]
+    if suite == "rainbow":
+        full = [Entry(f"{name} Rainbow", f"rainbow {task}", 1000, 400, peer=name.lower()) for name in ("Tianshou", "PFRL")]
+        return [*full, Entry("Rainbow", f"{RAINBOW} {task}", 1000, 1000, [peer.name for peer in full])]
     if suite == "fast":
         line = f"--env-id {game} --preset fast --network thin"
         return [

@@ -33,14 +33,18 @@ class Game:
         return final_obs, np.sign(float(reward)), terminated, truncated
 
 
-def main(kind: Literal["plain", "full"], /, env_id: str, warm_up: int, steps: int, device: str = "cpu") -> None:
+def main(kind: Literal["plain", "full", "rainbow"], /, env_id: str, warm_up: int, steps: int, device: str = "cpu") -> None:
     """`full` is prioritized, 3-step, dueling and double. Four environments, and an update for each step of them."""
     torch.manual_seed(1)
     games = [Game(env_id) for _ in range(4)]
     actions = len(games[0].env.get_wrapper_attr("get_action_meanings")())
-    if kind == "full":
+    if kind != "plain":
         algorithm, network = pfrl.agents.DoubleDQN, pfrl.q_functions.DuelingDQN(actions)
         buffer = pfrl.replay_buffers.PrioritizedReplayBuffer(100_000, alpha=0.5, num_steps=3)
+        if kind == "rainbow":
+            algorithm = pfrl.agents.CategoricalDoubleDQN
+            network = pfrl.q_functions.DistributionalDuelingDQN(actions, 51, -10, 10)
+            pfrl.nn.to_factorized_noisy(network, sigma_scale=0.5)
     else:
         layers = pfrl.nn.LargeAtariCNN(), torch.nn.Linear(512, actions), pfrl.q_functions.DiscreteActionValueHead()
         algorithm, network = pfrl.agents.DQN, torch.nn.Sequential(*layers)

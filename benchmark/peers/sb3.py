@@ -7,7 +7,7 @@ from typing import Any, Literal
 import ale_py
 import gymnasium
 import tyro
-from stable_baselines3 import A2C, DQN
+from stable_baselines3 import A2C, DQN, PPO
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
@@ -24,6 +24,14 @@ ZOO_DQN: dict[str, Any] = {
     "target_update_interval": 1000,
     "exploration_fraction": 0.1,
     "exploration_final_eps": 0.01,
+}
+ZOO_PPO: dict[str, Any] = {
+    "n_steps": 128,
+    "n_epochs": 4,
+    "batch_size": 256,
+    "learning_rate": 2.5e-4,
+    "clip_range": 0.1,
+    "ent_coef": 0.01,
 }
 
 gymnasium.register_envs(ale_py)
@@ -50,7 +58,7 @@ def make_envs(env_id: str, count: int, **options: Any) -> tuple[str, VecEnv]:
 
 
 def main(
-    algorithm: Literal["dqn", "a2c"],
+    algorithm: Literal["dqn", "a2c", "ppo"],
     /,
     env_id: str,
     num_envs: int,
@@ -63,7 +71,7 @@ def main(
 ) -> None:
     """Train for `warm_up` steps, then print the speed of `steps` more. Then evaluate, in ten environments."""
     policy, envs = make_envs(env_id, num_envs, vec_env_cls=SubprocVecEnv if subprocesses else DummyVecEnv)
-    model: A2C | DQN
+    model: A2C | DQN | PPO
     if algorithm == "dqn":
         # It learns at once, with epsilon at its final value. train_freq counts steps of the vector.
         at_once = {"learning_starts": warm_up - 100, "exploration_initial_eps": 0.01, "train_freq": 4 // num_envs}
@@ -71,6 +79,8 @@ def main(
         if env_id.startswith("MinAtar/"):
             settings["policy_kwargs"] = {"features_extractor_class": Board, "net_arch": [128]}
         model = DQN(policy, envs, seed=1, device=device, **settings)
+    elif algorithm == "ppo":
+        model = PPO(policy, envs, seed=1, device=device, **ZOO_PPO)
     else:
         rmsprop = {"optimizer_class": RMSpropTFLike, "optimizer_kwargs": {"eps": 1e-5}}
         model = A2C(policy, envs, n_steps=5, ent_coef=0.01, vf_coef=0.25, policy_kwargs=rmsprop, seed=1, device=device)
