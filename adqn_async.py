@@ -195,7 +195,7 @@ class Trunk(nn.Module):
             features = self.eval().encode(task.blank_obs()).shape[1]
         self.join = quick.Linear(features, width)
         self.norm = nn.LayerNorm(width) if args.layer_norm else nn.Identity()
-        self.train().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.train().to(memory_format=torch.channels_last)
 
     def pixels(self, obs: Obs) -> Tensor:
         """What the encoder sees: pixels from 0 to 1 or, with --center-frames, 4 x their distance from the mean."""

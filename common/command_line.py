@@ -16,7 +16,7 @@ from typing import Annotated, Any, Literal, Union, get_origin
 import tyro
 
 from common.errors import UsageError
-from common.flags import AnyFlags, Flags, flag, hints, markers, presets, script_module, unknown
+from common.flags import Flags, flag, hints, markers, presets, script_module, unknown
 
 
 def describe(cls: type[Flags]) -> dict[str, tuple[str, str]]:
@@ -92,7 +92,7 @@ def tidy(cls: type[Flags], argv: list[str]) -> dict[str, list[str]]:
     return tidied
 
 
-def parse(cls: type[AnyFlags], argv: list[str]) -> AnyFlags:
+def parse[Args: Flags](cls: type[Args], argv: list[str]) -> Args:
     """The Args that has these flags as given. --help shows the values of the preset that comes with it."""
     wants_help = ["--help"] if {"-h", "--help"} & set(argv) else []
     given = tidy(cls, [word for word in argv if word not in ("-h", "--help")])

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +16,6 @@ from common.machine import free_memory
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 GPU_HEADROOM = 2e9  # bytes that a buffer leaves free, for the network and its updates
 ALIGNMENT = 256  # bytes; cuDNN and cuBLAS pick slower kernels for tensors that are not aligned
-Tensors = TypeVar("Tensors", bound=Any)
 
 
 def place_buffer(rows: int, row_bytes: int, device: torch.device, asked_by: str) -> torch.device:
@@ -104,7 +103,7 @@ def pack(tensors: list[Tensor], device: torch.device, pin: bool = False) -> Tens
     return buffer
 
 
-def move(tensors: Tensors, device: torch.device) -> Tensors:
+def move[Tensors: Any](tensors: Tensors, device: torch.device) -> Tensors:
     """From the host to `device` or back, in one copy: a tensor or an Obs, or those in tuples, lists and dicts.
 
     An upload goes through pinned memory, so the host waits neither for it nor for the GPU's earlier work.

@@ -11,7 +11,7 @@ import sys
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from types import ModuleType
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args, get_type_hints
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_type_hints
 
 import pydantic
 import pydantic_core
@@ -177,9 +177,6 @@ class Flags(metaclass=AppliesPreset):
         twin = copy.copy(self)
         vars(twin).update(values)
         return twin
-
-
-AnyFlags = TypeVar("AnyFlags", bound=Flags)
 
 
 def script_module(cls: type[Flags]) -> ModuleType:

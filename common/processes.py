@@ -60,7 +60,7 @@ class StopRequest:
         self.waiting = Waiting()
         self.stack = contextlib.ExitStack()
 
-    def __enter__(self) -> "StopRequest":
+    def __enter__(self) -> StopRequest:
         if threading.current_thread() is not threading.main_thread():
             return self
         for number in STOP_SIGNALS:
@@ -183,7 +183,7 @@ class Child:
     def receive(self) -> Any:
         try:
             message = self.pipe.recv()
-        except (EOFError, ConnectionError):
+        except EOFError, ConnectionError:
             self.process.join(GRACE_SECONDS)
             code = self.process.exitcode or 0
             cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"

@@ -60,7 +60,7 @@ def main(kind: Literal["plain", "full"], /, env_id: str, warm_up: int, steps: in
 
     def turn() -> None:
         chosen = agent.batch_act([game.obs for game in games])
-        agent.batch_observe(*zip(*map(Game.step, games, chosen), strict=True))
+        agent.batch_observe(*zip(*map(Game.step, games, chosen, strict=False), strict=True))
 
     print_speed(turn, 4, warm_up, steps)
 

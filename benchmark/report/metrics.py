@@ -142,5 +142,5 @@ def scalar_names(run: Run) -> set[str]:
     try:
         lines = (run.path / "metrics.jsonl").read_bytes().split(b"\n")[:-1]
         return {name for line in lines for name, value in json.loads(line).items() if isinstance(value, int | float)}
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return set()

@@ -43,7 +43,7 @@ def read_rows(path: Path) -> tuple[list[Row], str]:
                     return [pick_cells(*line, header) for line in lines if any(line[1])], separator
     except OSError as error:
         raise UsageError(f"--scores {path} cannot be read: {error.strerror}") from None
-    except (UnicodeDecodeError, csv.Error):
+    except UnicodeDecodeError, csv.Error:
         raise UsageError(f'--scores {path} is not a table in UTF-8 text; save it as "CSV UTF-8"') from None
     raise UsageError(f'--scores {path} has no row that names the columns {", ".join(COLUMNS)}; it must be "CSV UTF-8"')
 

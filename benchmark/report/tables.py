@@ -11,7 +11,7 @@ from benchmark.report.formats import Bold, Table, number_format
 from benchmark.report.method import count
 from benchmark.report.metrics import Log
 from benchmark.report.stats import Estimate
-from benchmark.report.variants import Key, Variant, direction
+from benchmark.report.variants import Variant, direction
 
 Records = list[Sequence[object]]  # the first is the header
 INTERVALS = "with 95% stratified bootstrap intervals where there are several seeds"
@@ -21,7 +21,7 @@ def mean_and_std(seeds: dict[int, float]) -> tuple[float, float | None]:
     return statistics.fmean(seeds.values()), statistics.stdev(seeds.values()) if len(seeds) > 1 else None
 
 
-def best(values: dict[Key, float], sign: int) -> set[Key]:
+def best[Key](values: dict[Key, float], sign: int) -> set[Key]:
     """The names with the best value, if there is anything to compare."""
     if len(values) < 2 or not sign:
         return set()
@@ -29,7 +29,7 @@ def best(values: dict[Key, float], sign: int) -> set[Key]:
     return {name for name, value in values.items() if sign * value == top}
 
 
-def in_bold(cells: dict[Key, str], winners: set[Key], columns: Iterable[Key]) -> list[str]:
+def in_bold[Key](cells: dict[Key, str], winners: set[Key], columns: Iterable[Key]) -> list[str]:
     return [Bold(cells[column]) if column in winners else cells.get(column, "") for column in columns]
 
 

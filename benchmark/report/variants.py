@@ -4,12 +4,11 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from benchmark.report.folders import Run
 
 MOST_NAMED = 3  # settings in a variant's name
-Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass
@@ -26,7 +25,7 @@ class Variant:
         return [run for runs in self.games.values() for run in runs]
 
 
-def group(runs: Iterable[Run], key: Callable[[Run], Key]) -> dict[Key, list[Run]]:
+def group[Key: Hashable](runs: Iterable[Run], key: Callable[[Run], Key]) -> dict[Key, list[Run]]:
     groups = defaultdict(list)
     for run in runs:
         groups[key(run)].append(run)

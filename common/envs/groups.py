@@ -47,7 +47,7 @@ def blaming(env_id: str) -> Iterator[None]:
 class Group:
     """Environments that one process steps in turn. Each method returns images, vectors and infos first."""
 
-    def __init__(self, task: "Task", seeds: np.ndarray, record: bool) -> None:
+    def __init__(self, task: Task, seeds: np.ndarray, record: bool) -> None:
         self.task, self.seeds = task, dict(enumerate(seeds.tolist()))
         with blaming(task.args.env_id):
             self.envs = [task.make(record and index == 0) for index in range(len(seeds))]
@@ -93,7 +93,7 @@ def can_pickle(value: Any) -> bool:
         return False
 
 
-def serve(pipe: Connection, task: "Task", seeds: np.ndarray, record: bool) -> None:
+def serve(pipe: Connection, task: Task, seeds: np.ndarray, record: bool) -> None:
     """A child process's side: call a Group's methods for the parent until it hangs up."""
     with contextlib.closing(Group(task, seeds, record)) as group:
         while True:
@@ -107,7 +107,7 @@ def serve(pipe: Connection, task: "Task", seeds: np.ndarray, record: bool) -> No
 class Groups:
     """One environment for each seed, in `count` groups. Each is in a child process, but for the first with `here`."""
 
-    def __init__(self, task: "Task", seeds: np.ndarray, count: int, here: bool, record: bool) -> None:
+    def __init__(self, task: Task, seeds: np.ndarray, count: int, here: bool, record: bool) -> None:
         edges = np.linspace(0, len(seeds), min(count, len(seeds)) + 1, dtype=int)
         self.shares = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
         self.own = self.shares.pop(0) if here else None

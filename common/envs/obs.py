@@ -26,7 +26,7 @@ class Obs:
     def __len__(self) -> int:
         return len(self.vector)
 
-    def __getitem__(self, index: Any) -> "Obs":
+    def __getitem__(self, index: Any) -> Obs:
         """On a CPU, `take` and `index_select` copy whole frames, several times as fast as torch's indexing."""
         if isinstance(index, np.ndarray) and index.dtype.kind == "i":
             if self.vector.is_cpu and not (self.image.requires_grad or self.vector.requires_grad):
@@ -37,7 +37,7 @@ class Obs:
             return self.map(lambda part: part.index_select(0, rows).view(*index.shape, *part.shape[1:]))
         return Obs(self.image[index], self.vector[index])
 
-    def __setitem__(self, index: Any, other: "Obs") -> None:
+    def __setitem__(self, index: Any, other: Obs) -> None:
         if isinstance(index, np.ndarray) and self.vector.is_cpu:
             self.image.numpy()[index], self.vector.numpy()[index] = other.image.numpy(), other.vector.numpy()
         else:
@@ -56,13 +56,13 @@ class Obs:
     def device(self) -> torch.device:
         return self.vector.device
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Obs":
+    def map(self, function: Callable[[Tensor], Tensor]) -> Obs:
         return Obs(function(self.image), function(self.vector))
 
-    def to(self, device: torch.device | str) -> "Obs":
+    def to(self, device: torch.device | str) -> Obs:
         return self.map(lambda part: part.to(device))
 
-    def flatten(self, start: int, end: int) -> "Obs":
+    def flatten(self, start: int, end: int) -> Obs:
         """Merge leading axes: a rollout's (T, N) become one batch with flatten(0, 1)."""
         return self.map(lambda part: part.flatten(start, end))
 

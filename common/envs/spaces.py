@@ -259,7 +259,7 @@ def list_actions(args: Flags, space: spaces.Space[Any]) -> Sequence[Any]:
         try:
             action = np.array(row, space.dtype).reshape(space.shape)
             fits = space.contains(action) and np.allclose(action.ravel(), np.ravel(row), rtol=1e-3)
-        except (ValueError, TypeError, OverflowError):
+        except ValueError, TypeError, OverflowError:
             fits = False
         if not fits:
             raise UsageError(f"--action-table: row {number}, {row!r}, is not an action in {space}")

@@ -157,7 +157,7 @@ class Task:
         """Does a second instance in this process fail, or change the steps that the first repeats when it is alone?"""
 
         def as_alone(steps: list[tuple[np.ndarray, ...]]) -> bool:
-            return len(steps) == len(alone) and all(map(np.array_equal, sum(steps, ()), sum(alone, ())))
+            return len(steps) == len(alone) and all(map(np.array_equal, sum(steps, ()), sum(alone, ()), strict=False))
 
         repeats = as_alone(list(self.play(env, seed=0, steps=3)))
         steps = self.play(env, seed=0, steps=3)
@@ -170,7 +170,7 @@ class Task:
                     deadline = time.monotonic() + 0.1
                     with contextlib.suppress(Exception):  # a later fault is the training's to meet
                         any(time.monotonic() > deadline for _ in others)
-            except (Exception, SystemExit):
+            except Exception, SystemExit:
                 return True
             return repeats and not as_alone([first, *steps])
 

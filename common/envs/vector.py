@@ -104,7 +104,7 @@ class Envs:
 
     def __init__(
         self,
-        task: "Task",
+        task: Task,
         seeds: np.ndarray,
         cores: int = 1,
         *,

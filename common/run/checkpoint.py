@@ -4,11 +4,11 @@ import io
 import math
 import pickle
 import zipfile
+from compression import zstd
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import torch
-import zstandard
 from torch import Tensor, nn
 
 from common.envs.obs import Obs
@@ -16,6 +16,10 @@ from common.errors import UsageError
 from common.run import folder
 
 PIECE_BYTES = 2**26  # frames are compressed and restored this much at a time, never as a second whole copy
+COMPRESSION: dict[int, int] = {
+    zstd.CompressionParameter.compression_level: 1,
+    zstd.CompressionParameter.checksum_flag: 1,
+}
 DAMAGE = (
     OSError,
     EOFError,
@@ -24,7 +28,7 @@ DAMAGE = (
     RuntimeError,
     zipfile.BadZipFile,
     pickle.UnpicklingError,
-    zstandard.ZstdError,
+    zstd.ZstdError,
 )
 
 
@@ -112,7 +116,7 @@ class Checkpoints:
         start = spans[-1][1] if spans else max(0, oldest)
         while start < ring.count:
             stop = min(ring.count, start + most, (start // capacity + 1) * capacity)
-            compressor = zstandard.ZstdCompressor(level=1, write_checksum=True).compressobj()
+            compressor = zstd.ZstdCompressor(options=COMPRESSION)
             chunks = [compressor.compress(block.cpu().numpy().ravel().data) for block in rows(ring, start, stop)]
             folder.write(self.piece(start, stop), b"".join([*chunks, compressor.flush()]))
             spans.append((start, stop))
@@ -143,7 +147,7 @@ class Checkpoints:
 
     def load_frames(self, ring: Ring, spans: list[tuple[int, int]]) -> None:
         for start, stop in spans:
-            decompressor = zstandard.ZstdDecompressor().decompressobj()
+            decompressor = zstd.ZstdDecompressor()
             data = bytearray(decompressor.decompress(self.piece(start, stop).read_bytes()))
             if not decompressor.eof:
                 raise EOFError(f"{self.piece(start, stop).name} is cut short")

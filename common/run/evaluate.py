@@ -124,7 +124,7 @@ def evaluate(
                     played[shares[i][episode.env]].append(episode)
             steps += 1
             if time.monotonic() - shown_at > (LINE_SECONDS if bar.disable else 0.5):
-                bar.n, shown_at = sum(map(min, map(len, played), quotas)), time.monotonic()
+                bar.n, shown_at = sum(map(min, map(len, played), quotas, strict=False)), time.monotonic()
                 bar.set_postfix_str(status := f"{steps:,} steps in each environment")
                 if bar.disable:
                     say(f"Evaluating: {bar.n} of {args.eval_episodes} episodes, after {status}")

@@ -26,7 +26,7 @@ PACKAGES = (
     "ale-py",
     "opencv-python-headless",
     "vizdoom",
-    "box2d",
+    "box2d-py",
     "minatar",
     "minigrid",
 )
@@ -61,7 +61,7 @@ def read_json(path: Path) -> dict[str, Any] | None:
     """The object in `path`, or None if there is no such file."""
     try:
         content: dict[str, Any] = json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return None
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read {path}: {error}") from None

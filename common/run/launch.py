@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,13 +13,11 @@ from torch import nn
 from common import command_line, processes
 from common.envs.task import Task
 from common.errors import Stopped, UsageError, exit_statuses
-from common.flags import AnyFlags
+from common.flags import Flags
 from common.run import checkpoint, folder, settings, source, tracking
 
-Network = TypeVar("Network", bound=nn.Module)
 
-
-def launch(train: Callable[[AnyFlags], object], cls: type[AnyFlags]) -> None:
+def launch[Args: Flags](train: Callable[[Args], object], cls: type[Args]) -> None:
     """Call `train` with the flags on the command line, and turn the way it ends into an exit status."""
     gc.freeze()  # or the garbage collector goes through all of torch again and again, and once more at the exit
     processes.StopRequest.second_ctrl_c = staticmethod(lambda number, _: os._exit(128 + number))
@@ -30,8 +28,8 @@ def launch(train: Callable[[AnyFlags], object], cls: type[AnyFlags]) -> None:
             tracking.exit_after_signal(stop.signal)
 
 
-def load_network(
-    run_dir: str | Path, cls: type[AnyFlags], make_env: settings.MakeEnv, make_network: Callable[[Any, Task], Network]
+def load_network[Network: nn.Module](
+    run_dir: str | Path, cls: type[Flags], make_env: settings.MakeEnv, make_network: Callable[[Any, Task], Network]
 ) -> Network:
     """A run's final network or, if it is unfinished, its newest: on the CPU, in float32, and in evaluation mode."""
     path = Path(run_dir).expanduser()

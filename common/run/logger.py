@@ -36,7 +36,7 @@ def on_host(metrics: Mapping[str, Any]) -> dict[str, Any]:
         elif type(value) not in (int, float) and not is_wandb_object(value):
             try:
                 array = np.asarray(value, float)  # None is NaN
-            except (TypeError, ValueError):
+            except TypeError, ValueError:
                 raise RunError(f"the metric {name} is {value!r:.80}, not a number or an array of numbers") from None
             value = array.item() if array.size == 1 else array
         plain[name] = value
@@ -56,7 +56,7 @@ def as_row(metrics: Mapping[str, Any]) -> dict[str, Any]:
     return row
 
 
-def progress_bar(unit: str, total: int, initial: int = 0) -> "tqdm[Any]":
+def progress_bar(unit: str, total: int, initial: int = 0) -> tqdm[Any]:
     """It shows only on a terminal."""
     tqdm.set_lock(threading.RLock())  # its own is a system semaphore, which a killed run would leave behind
     shape = "{percentage:3.0f}% |{bar}| {n_fmt}/{total_fmt} " + unit + "{postfix}"

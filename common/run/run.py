@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Generic, NoReturn, Self, TypeVar
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ from common import device, flags, graphs, machine
 from common.envs import vector
 from common.envs.vector import Envs, Episode
 from common.errors import RunError, Stopped, UsageError
-from common.flags import AnyFlags
+from common.flags import Flags
 from common.processes import PATIENCE_SECONDS, Stalled, StopRequest
 from common.run import checkpoint, folder, review, settings, state, video
 from common.run.checkpoint import Checkpoints, Ring
@@ -34,14 +34,13 @@ TARGET_WINDOW = 20  # episodes whose mean return must reach --target-return
 CAN_DIVERGE = re.compile(r"(.*[/_])?(loss|grad|gradient)(_[^/]*)?")  # other metrics may be NaN
 OWN_KEYS = ("random", "cuda_random", "wall_seconds", "target_reached", "stop_at", "global_step", "pieces")
 HUNG = f"the environments did not answer within {PATIENCE_SECONDS} s"
-Network = TypeVar("Network", bound=nn.Module)
 
 
 def next_multiple(step: int, frequency: int) -> float:
     return (step // frequency + 1) * frequency if frequency else math.inf
 
 
-class Run(Generic[AnyFlags]):
+class Run[Args: Flags]:
     """A script's `train` reads:
 
     with Run(args, make_env) as run:
@@ -55,9 +54,7 @@ class Run(Generic[AnyFlags]):
         return run.finish()
     """
 
-    def __init__(
-        self, args: AnyFlags, make_env: settings.MakeEnv, cpu_only: bool = False, reopen: bool = False
-    ) -> None:
+    def __init__(self, args: Args, make_env: settings.MakeEnv, cpu_only: bool = False, reopen: bool = False) -> None:
         """With `reopen`, even a finished run goes through `start`, for a script that wants its saved state."""
         cls, self.given, self.cpu_only = type(args), args.given, cpu_only
         self.folder = folder.Folder(args, script_path(cls).stem)
@@ -65,7 +62,7 @@ class Run(Generic[AnyFlags]):
         if args.eval_only and not config and not args.dry_run:
             raise UsageError(f"--eval-only needs the --run-dir of a run, and {self.path} has no config.json")
         self.task = settings.settle(args, make_env, config)
-        self.args: AnyFlags = self.task.args  # type: ignore[assignment]  # a copy, with every value in force
+        self.args: Args = self.task.args  # type: ignore[assignment]  # a copy, with every value in force
         args = self.args
         args.run_dir, args.exp_name = (
             str(self.path),
@@ -130,7 +127,7 @@ class Run(Generic[AnyFlags]):
             kept = "".join(f"; {path.name} is kept" for path in sorted(self.path.glob("result-step-*.json")))
             raise UsageError(f"--stop-at {stop_at} is behind the run in {self.path}, at step {step:,}{kept}")
 
-    def prepare(self, network: Network) -> Network:
+    def prepare[Network: nn.Module](self, network: Network) -> Network:
         """The network on the run's device, with the weights of --load-model if the run is new."""
         if self.args.load_model and self.is_new:
             checkpoint.load_weights(network, Path(self.args.load_model).expanduser(), "--load-model")

@@ -35,7 +35,7 @@ def analyse(text: bytes) -> tuple[str, list[tuple[int, str]]]:
     """The hash of a module's code, and its imports: how many dots each begins with, and the dotted name."""
     try:
         tree = ast.parse(text)
-    except (SyntaxError, ValueError):  # a module that is never really imported
+    except SyntaxError, ValueError:  # a module that is never really imported
         return hashlib.sha256(text).hexdigest(), []
     imports = []
     for node in ast.walk(tree):
@@ -85,7 +85,7 @@ class Source:
                 subprocess.check_output(["git", *c], cwd=self.script.parent, stderr=subprocess.DEVNULL)
                 for c in commands
             ]
-        except (OSError, subprocess.CalledProcessError):
+        except OSError, subprocess.CalledProcessError:
             return None
         return answers[-1].decode().strip()
 

@@ -275,7 +275,7 @@ def catch_up(pipe: Connection, run_dir: Path, run_id: str) -> None:
         pipe.send("connecting")
 
 
-def log_rows(pipe: Connection, run: "wandb.Run", path: Path, record: dict[str, Any]) -> int:
+def log_rows(pipe: Connection, run: wandb.Run, path: Path, record: dict[str, Any]) -> int:
     """Log rows until the exit status comes. wandb.json is kept up to date in place, with one short write a row."""
     with path.open("r+b", buffering=0) as file:
         while isinstance(row := pipe.recv(), dict):
@@ -299,7 +299,7 @@ def to_wandb(value: Any) -> Any:
     return wandb.Video(str(value), format="webm") if isinstance(value, Path) else value
 
 
-def is_stopped(run: "wandb.Run") -> bool:
+def is_stopped(run: wandb.Run) -> bool:
     """Whether the server has told the run to stop. wandb's client learns of it too late: up to 30 seconds after."""
     import requests
 
@@ -308,5 +308,5 @@ def is_stopped(run: "wandb.Run") -> bool:
     try:
         reply = requests.post(url, json=query, auth=login, timeout=QUERY_SECONDS).json()
         return any(reply["data"]["project"]["run"].values())
-    except (requests.RequestException, KeyError, TypeError, AttributeError):
+    except requests.RequestException, KeyError, TypeError, AttributeError:
         return False
