@@ -139,7 +139,9 @@ def entries(suite: Suite, game: str) -> list[Entry]:
             Entry("PPO", f"ppo_atari.py {task}", 1024, 4096, peers),
         ]
     if suite == "rainbow":
-        full = [Entry(f"{name} Rainbow", f"rainbow {task}", 1000, 400, peer=name.lower()) for name in ("Tianshou", "PFRL")]
+        full = [
+            Entry(f"{name} Rainbow", f"rainbow {task}", 1000, 400, peer=name.lower()) for name in ("Tianshou", "PFRL")
+        ]
         return [*full, Entry("Rainbow", f"{RAINBOW} {task}", 1000, 1000, [peer.name for peer in full])]
     if suite == "fast":
         line = f"--env-id {game} --preset fast --network thin"

@@ -25,7 +25,9 @@ TASK += " --total-timesteps 2000 --checkpoint-frequency 20 --log-frequency 20 --
 SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
 SCRIPTS = {
     "dqn_per_nstep": "--learning-starts 200 --buffer-size 600",
+    "rainbow_atari": "--learning-starts 200 --buffer-size 600",
     "a2c_atari": "",
+    "ppo_atari": "--num-steps 5",
     "adqn_async": "--num-workers 2",
     "a3c_async": "--num-workers 2",
 }

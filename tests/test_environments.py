@@ -13,7 +13,7 @@ import numpy as np
 import probes
 import pytest
 import torch
-from helpers import (
+from helpers import PPO, RAINBOW, (
     A2C,
     A3C,
     ADQN,
@@ -50,6 +50,8 @@ OPTIONS = {
     A2C: "--noisy --norm-rewards",
     ADQN: "--lstm",
     A3C: "--lstm",
+    PPO: "--target-kl 0.01 --norm-rewards",
+    RAINBOW: "--no-dueling",
 }
 
 

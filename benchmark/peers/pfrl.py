@@ -33,7 +33,9 @@ class Game:
         return final_obs, np.sign(float(reward)), terminated, truncated
 
 
-def main(kind: Literal["plain", "full", "rainbow"], /, env_id: str, warm_up: int, steps: int, device: str = "cpu") -> None:
+def main(
+    kind: Literal["plain", "full", "rainbow"], /, env_id: str, warm_up: int, steps: int, device: str = "cpu"
+) -> None:
     """`full` is prioritized, 3-step, dueling and double. Four environments, and an update for each step of them."""
     torch.manual_seed(1)
     games = [Game(env_id) for _ in range(4)]

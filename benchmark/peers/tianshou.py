@@ -35,7 +35,9 @@ class Dueling(nn.Module):
         return self.value(features) + advantages - advantages.mean(dim=1, keepdim=True), state
 
 
-def main(kind: Literal["plain", "full", "rainbow"], /, env_id: str, warm_up: int, steps: int, device: str = "cpu") -> None:
+def main(
+    kind: Literal["plain", "full", "rainbow"], /, env_id: str, warm_up: int, steps: int, device: str = "cpu"
+) -> None:
     """`full` is prioritized, 3-step, dueling and double. Four environments, and an update for each step of them."""
     torch.manual_seed(1)
     envs = DummyVectorEnv([lambda: wrap_deepmind(gymnasium.make(f"ale_py:{env_id}"))] * 4)
