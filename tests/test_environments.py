@@ -13,11 +13,13 @@ import numpy as np
 import probes
 import pytest
 import torch
-from helpers import PPO, RAINBOW, (
+from helpers import (
     A2C,
     A3C,
     ADQN,
     DQN,
+    PPO,
+    RAINBOW,
     REPLAYING,
     ROOT,
     alive,

@@ -55,7 +55,7 @@ class Taped(Graphed):
         (DQN, "--target-network-frequency 24"),
         (DQN, "--target-network-frequency 24 --env-id PongNoFrameskip-v4 --network thin --batch-size 8"),
         pytest.param(DQN, "--target-network-frequency 24 --exp-name host-buffer", marks=needs_gpu),
-        (DQN, "--target-network-frequency 1 --env-id probes:Picture-v0 --random-shift 2 --random-intensity 0.05"),
+        (DQN, "--target-network-frequency 1 --env-id user_tasks:Board-v0 --random-shift 2 --random-intensity 0.05"),
         (RAINBOW, "--target-network-frequency 24"),
         (PPO, "--num-steps 2 --max-episode-steps 7"),
         (A2C, "--num-steps 2 --noisy --norm-adv --max-episode-steps 7"),

@@ -356,7 +356,7 @@ def test_orthogonal_init_leaves_a_blank_frame_no_features_and_the_actions_nearly
     )
     network = network_class(script)(task.args, task)
     trunk, head = getattr(network, "core", network).trunk, getattr(network, "actor", None) or network.actions
-    assert not trunk(torch.zeros(1, 4, 84, 84)).any()
+    assert not trunk.eval()(torch.zeros(1, 4, 84, 84)).any()
     for layer, gain in (trunk.image[0], 2**0.5), (trunk.join, 2**0.5), (head, 0.01):
         rows = layer.weight.flatten(1) / gain
         torch.testing.assert_close(rows @ rows.T, torch.eye(len(rows)))
@@ -383,10 +383,7 @@ def sees_every_pixel(script, preset, height, width):
 @example(2, 7)
 def test_every_preset_sees_every_pixel_at_any_size(script, preset, height, width):
     """W7. Strides that leave rows over would hide the bottom of the screen, where Breakout's paddle is."""
-    assert {script.Args(preset=name).network for name in script.PRESETS} == {
-        "nature",
-        script.PRESETS["fast"]["network"],
-    }
+    assert {script.Args(preset=name).network for name in script.PRESETS.keys() - {"fast"}} == {script.Args.network}
     assert sees_every_pixel(script, preset, height, width)
 
 

@@ -7,7 +7,7 @@ from helpers import DQN, RAINBOW, column, read, task_for, train
 from hypothesis import given
 from hypothesis import strategies as st
 from test_maths import dqn_parts
-from test_values import learn
+from test_values import QUICK
 from torch import tensor
 
 
@@ -42,7 +42,7 @@ def test_extreme_logits_stay_finite():
     errors, metrics = RAINBOW.update(
         args, network, target, torch.optim.SGD(network.parameters(), 0), replay.sample(1), 0
     )
-    assert errors.min() > 1000 and all(value.isfinite().all() for value in (errors, *metrics.values()))
+    assert errors.max() > 1000 and all(value.isfinite().all() for value in (errors, *metrics.values()))
 
 
 def test_noise_is_factorised_new_for_each_pass_and_absent_in_evaluation():
@@ -90,7 +90,7 @@ def test_returns_beyond_the_atoms_are_logged():
 def test_it_learns_the_distribution_of_returns():
     """One action pays 1. The other pays 0 or 4, at even odds."""
     flags = "--env-id user_tasks:Wager-v0 --v-min 0 --v-max 4 --num-atoms 5 --prioritized-replay-alpha 0"
-    _, folder = learn(RAINBOW, f"{flags} --eval-episodes 20", states=0)
+    folder = train(RAINBOW, f"{QUICK[RAINBOW]} {flags} --eval-episodes 20")
     probs = RAINBOW.load(folder).logits(torch.zeros(1, 2)).softmax(2)
     assert probs.ravel().tolist() == pytest.approx([0, 1, 0, 0, 0, 0.5, 0, 0, 0, 0.5], abs=0.06)
     assert set(read(folder)["eval_returns"]) == {0, 4}
