@@ -157,7 +157,8 @@ class Child:
     def __init__(self, name: str, function: Callable[..., None], *arguments: Any) -> None:
         self.pipe, far_end = CONTEXT.Pipe()
         self.process = CONTEXT.Process(target=child_main, args=(function, far_end, *arguments), name=name)
-        resource_tracker.ensure_running()  # now, because starting it unblocks signals
+        with deaf_children():  # in a block of its own, because starting it may unblock signals
+            resource_tracker.ensure_running()
         with deaf_children():
             # A spawned process runs the main module again, and a user's own may call `train` with no guard around it.
             main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")

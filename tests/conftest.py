@@ -10,7 +10,7 @@ from common import api, processes  # noqa: F401  # isort: skip
 import pytest
 
 TESTS = os.path.dirname(__file__)
-OF_COMMON = {"atari", "endings", "environments", "origin", "resume", "runs", "tracking", "user_tasks", "workers"}
+OF_SCRIPTS = {"docs", "graphs", "gpu_path", "maths", "packaging", "peers", "stored", "values"}  # the rest test common/
 
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", SDL_VIDEODRIVER="dummy")
 os.environ["GOMP_SPINCOUNT"] = "0"  # the tests share their cores
@@ -28,20 +28,20 @@ def pytest_configure(config):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--every-script", action="store_true", help="test what is in common/ through every script")
+    parser.addoption("--thorough", action="store_true", help="also run the repeats that do not fit in CI")
 
 
 def pytest_collection_modifyitems(config, items):
     """A test of common/ that could take any script gets a third of them, and the next such test the next third."""
-    if config.getoption("every_script"):
+    if config.getoption("thorough"):
         return
     tests = collections.defaultdict(list)
     for item in items:
         given = dict(item.callspec.params) if hasattr(item, "callspec") else {}
-        if item.path.stem.removeprefix("test_") in OF_COMMON and (script := given.pop("script", None)):
+        if item.path.stem.removeprefix("test_") not in OF_SCRIPTS and (script := given.pop("script", None)):
             others = item.callspec.id.replace(script.__name__, "")
             tests[item.path, item.originalname, others].append(item)
-    dropped = set()
+    dropped = {item for item in items if item.get_closest_marker("thorough")}
     for turn, group in enumerate(tests.values()):
         dropped.update(item for i, item in enumerate(group) if (i - turn) % min(3, len(group)))
     config.hook.pytest_deselected(items=list(dropped))

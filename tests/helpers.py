@@ -47,6 +47,11 @@ def each(*scripts):
     return pytest.mark.parametrize("script", scripts or SCRIPTS, ids=lambda script: script.__name__)
 
 
+def first_in_ci(name, first, *others):
+    """Only --thorough runs the others."""
+    return pytest.mark.parametrize(name, [first, *(pytest.param(each, marks=pytest.mark.thorough) for each in others)])
+
+
 def small(script, extra=""):
     """The words of a quick run. Of two equal flags the later counts, so `extra` has the last say."""
     return shlex.split(f"{COMMON} {SMALL[script]} {extra}")

@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import A2C, DQN, ROOT, column, each, make_envs, read, task_for, train
+from helpers import A2C, DQN, ROOT, column, each, first_in_ci, make_envs, read, task_for, train
 
 from benchmark.games import SETS, atari_game
 from common.envs import atari, vector
@@ -132,7 +132,7 @@ def test_no_random_stream_is_shared(monkeypatch):
     assert read("run2")["protocol"]["sticky_actions"] == 0.25
 
 
-@pytest.mark.parametrize("part", range(2))
+@first_in_ci("part", 0, 1)
 def test_every_game_starts_and_steps(part):
     """The usual 57 have a test of their own, below."""
     ids = sorted(name for name in gym.registry if name.startswith("ALE/"))
@@ -185,7 +185,7 @@ def test_fire_at_reset_comes_after_the_no_ops():
     assert serves("") > serves(', "noop_min": 0') == 1
 
 
-@pytest.mark.parametrize("part", range(3))
+@first_in_ci("part", 0, 1, 2)
 def test_both_emulator_paths_agree_on_all_57_games(part):
     """ale-py's vector environment beside Gymnasium's own, which a wrapper or a mode needs."""
     games = [row.split(",")[0] for row in (ROOT / "benchmark/scores/human_random.csv").read_text().split()[1:]]

@@ -145,6 +145,7 @@ def test_the_first_screen_names_the_preset_and_what_differs(capsys):
     assert np.isclose(read("run", "config.json")["gae_lambda"], 0.9)
 
 
+@pytest.mark.thorough
 def test_a_script_runs_under_the_profiler_and_leaves_in_silence():
     """With a worker, and with emulators in Python."""
     flags = """--env-id ALE/Pong-v5 --env-kwargs '{"mode": 1}' --num-envs 1 --total-timesteps 20"""

@@ -73,6 +73,7 @@ def test_an_intrinsic_reward_opens_a_lock_that_plain_a2c_does_not():
     assert read("plain")["eval_info"] == {"is_success": 0}
 
 
+@pytest.mark.thorough
 def test_a_resnet_takes_the_place_of_the_encoder():
     flags = "--env-id user_tasks:Spot-v0 --network impala --num-steps 1 --eval-greedy"
     script = stop_and_resume("impala_a2c", flags, 2400)

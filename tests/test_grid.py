@@ -7,6 +7,7 @@ import shutil
 import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from helpers import A2C, DQN, ROOT, alive, checkpoints, column, main, read, run, started, wait_for_step, wait_until
@@ -44,7 +45,8 @@ def described_once(monkeypatch):
 
 
 def cartpole(line, *seeds, **options):
-    return grid.main([("a", line)], ["CartPole-v1"], seeds, Path("grid"), Path("out"), **options)
+    with mock.patch("benchmark.report.drawing.save"):  # figures are slow, and the first test has them
+        return grid.main([("a", line)], ["CartPole-v1"], seeds, Path("grid"), Path("out"), **options)
 
 
 def test_a_grid_that_is_stopped_goes_on_and_writes_its_report(monkeypatch):

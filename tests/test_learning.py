@@ -16,14 +16,15 @@ def test_only_an_lstm_solves_a_task_that_needs_memory(script, lstm):
     assert score == 1 if lstm else abs(score) < 0.25
 
 
+REPLAY = "--buffer-size 40000 --learning-starts 1000 --target-network-frequency 500 --gamma 0.99 --learning-rate 3e-3"
 CARTPOLE = {
-    DQN: "--total-timesteps 40000 --buffer-size 40000 --learning-starts 1000 --target-network-frequency 500",
+    DQN: f"{REPLAY} --total-timesteps 40000 --n-step 5 --double-q --end-e 0.1",
+    RAINBOW: f"{REPLAY} --total-timesteps 30000 --n-step 10",
     A2C: "--total-timesteps 60000",
     ADQN: "--total-timesteps 80000 --learning-rate 2e-3 --target-network-frequency 500",
     A3C: "--total-timesteps 60000 --learning-rate 1e-3",
     PPO: "--total-timesteps 40000 --num-steps 32 --update-epochs 4 --norm-rewards",
 }
-CARTPOLE[RAINBOW] = CARTPOLE[DQN]
 
 
 @each()

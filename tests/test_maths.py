@@ -359,6 +359,7 @@ def test_orthogonal_init_leaves_a_blank_frame_no_features_and_the_actions_nearly
     assert not trunk.eval()(torch.zeros(1, 4, 84, 84)).any()
     for layer, gain in (trunk.image[0], 2**0.5), (trunk.join, 2**0.5), (head, 0.01):
         rows = layer.weight.flatten(1) / gain
+        rows = min(rows, rows.T, key=len)  # Rainbow's head has more outputs than inputs
         torch.testing.assert_close(rows @ rows.T, torch.eye(len(rows)))
 
 

@@ -8,8 +8,7 @@ import sys
 import zipfile
 from pathlib import Path
 
-import pytest
-from helpers import A3C, DQN, ROOT, each, read, run, small
+from helpers import A3C, DQN, ROOT, each, first_in_ci, read, run, small
 
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 SHIPPED = {"command", "games", "grid", "report"}  # of benchmark/
@@ -42,7 +41,7 @@ def test_the_grid_and_the_report_import_no_timing_tool():
     assert {name.split(".")[1] for name in names if name.startswith("benchmark.")} == SHIPPED
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@first_in_ci("source", "wheel", "git")
 def test_the_installed_command_trains_and_writes_a_copy_that_trains(monkeypatch, source):
     shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".*", "runs", "tests", "__pycache__"))
     if source == "wheel":

@@ -1,5 +1,6 @@
 """The run folder, repeatability, evaluation, and the ways in which a run ends."""
 
+import importlib.metadata
 import json
 import os
 import sys
@@ -16,6 +17,7 @@ from helpers import (
     A3C,
     ASYNCHRONOUS,
     DQN,
+    PPO,
     Q_LEARNING,
     REPLAYING,
     begun_before_the_oldest,
@@ -53,7 +55,7 @@ def test_the_run_folder(capsys, script):
         "free_flags",
         "protocol",
     }
-    assert config["versions"]["torch"] == torch.__version__
+    assert config["versions"]["torch"] == importlib.metadata.version("torch")
     assert [result[key] for key in ("script", "env_id", "seed", "global_step")] == [
         script.__name__,
         "CartPole-v1",
@@ -171,7 +173,7 @@ def test_target_return_waits_for_a_full_window(script):
     """F8: the first game meets the target, and the mean of 20 does only at game 40."""
     scores = [5] + [0] * 29 + [10]
     flags = f"""--env-id probes:Scripted-v0 --env-kwargs '{{"scores": {scores}}}' --num-envs 1 --total-timesteps 1e6"""
-    result = read(train(script, f"{flags} --target-return 5"))
+    result = read(train(script, f"{flags} --target-return 5 {'--num-minibatches 1' * (script is PPO)}"))
     assert result["target_reached"]
     assert result["global_step"] == 40 if script not in ASYNCHRONOUS else 40 <= result["global_step"] < 1000
 

@@ -143,6 +143,7 @@ def make_sweep(server, **overrides):
     return ["wandb", "agent", "--count", "1", "my-team/my-paper/sweep1"]
 
 
+@pytest.mark.thorough
 def test_wandb_sweep_and_wandb_agent_run_a_sweep_file_and_upload_its_metric(server):
     done = run(make_sweep(server, total_timesteps=200, max_episode_steps=10, eval_episodes=1))
     assert done.returncode == 0 and "WARNING" not in done.stderr, done.stderr

@@ -67,6 +67,7 @@ def test_both_workers_reach_the_shared_weights_and_statistics(script):
 
 
 @each(ADQN, A3C)
+@pytest.mark.thorough
 def test_uneven_workers_cover_every_environment_and_step(script):
     folder = train(script, "--env-id probes:Lottery-v0 --num-workers 2 --num-envs 5 --total-timesteps 8000")
     lengths = {np.random.default_rng(seed).integers(1, 60) for seed in seeds(5, 1, TRAINING, 0)}

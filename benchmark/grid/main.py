@@ -4,6 +4,7 @@ import json
 import shlex
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 from typing import Annotated, Literal
@@ -29,6 +30,7 @@ def watch(queue: Local | Slurm, cells: list[Cell], todo: list[Cell], stop: StopR
     finished, unended = len(cells) - len(todo), {cell.name: cell for cell in todo}
     total, printed_at, counted_at = sum(cell.steps for cell in cells), 0.0, 0.0
     shape = "{percentage:3.0f}% |{bar}| {n_fmt}/{total_fmt} steps{postfix}"
+    tqdm.set_lock(threading.RLock())  # its own starts a process, which a hang-up would kill noisily
     with tqdm(total=total, unit_scale=True, bar_format=shape, file=sys.stdout, disable=None, dynamic_ncols=True) as bar:
         while len(queue):
             if stop.signal:
