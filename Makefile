@@ -1,6 +1,7 @@
 PYTHON ?= python$(shell cat .python-version)
 ARGS ?= --env-id PongNoFrameskip-v4 --preset fast --capture-video
 JOBS ?= 3
+SCOPE ?= --thorough
 BIN := .venv/bin
 
 .PHONY: train test lint setup
@@ -9,7 +10,7 @@ train: .venv/requirements.txt
 	$(BIN)/python dqn_per_nstep.py $(ARGS)
 
 test: .venv/box2d
-	$(BIN)/python -m pytest tests -n $(JOBS) --dist worksteal
+	$(BIN)/python -m pytest tests -n $(JOBS) --dist worksteal $(SCOPE)
 
 lint: .venv/requirements-dev.txt
 	$(BIN)/ruff check .
@@ -24,8 +25,9 @@ setup: .venv/box2d
 	cp $< $@
 
 # CarRacing's physics is built from source. That needs a C++ compiler, and swig, which pip's isolation would hide.
+# If it fails, its tests skip.
 .venv/box2d: .venv/requirements-dev.txt
-	PATH="$(CURDIR)/$(BIN):$$PATH" CXXFLAGS="-O1 -g0" pip install --quiet --no-build-isolation box2d-py==2.3.8
+	-PATH="$(CURDIR)/$(BIN):$$PATH" CXXFLAGS="-O1 -g0" pip install --quiet --no-build-isolation box2d-py==2.3.8
 	touch $@
 
 $(BIN)/python:

@@ -1,5 +1,6 @@
 """Tasks that are not Atari: every kind of observation, ViZDoom, CarRacing, and slow tasks in processes."""
 
+import importlib.util
 import os
 import re
 import signal
@@ -47,6 +48,9 @@ from common.envs.spaces import Layout
 from common.envs.vector import as_obs
 
 DOOM = "--env-id VizdoomBasic-v1 --frame-skip 4 --frame-size 42"
+needs_doom, needs_car = (
+    pytest.mark.skipif(not importlib.util.find_spec(name), reason=f"needs {name}") for name in ("vizdoom", "Box2D")
+)
 OPTIONS = {
     DQN: "--keep-positive 0.5 --temperature 0.1 --huber-delta inf",
     A2C: "--noisy --norm-rewards",
@@ -76,8 +80,10 @@ def seen(space, observation, **options):
         observing("table") + " --frame-stack 2",
         observing("colour"),
         observing("both") + " --frame-stack 3 --center-frames",
-        DOOM + " --max-episode-steps 20",
-        "--env-id CarRacing-v3 --grayscale --frame-size 48 --max-episode-steps 20 --num-envs 2",
+        pytest.param(DOOM + " --max-episode-steps 20", marks=needs_doom),
+        pytest.param(
+            "--env-id CarRacing-v3 --grayscale --frame-size 48 --max-episode-steps 20 --num-envs 2", marks=needs_car
+        ),
     ],
     ids=["discrete", "vector", "colour", "both", "doom", "car"],
 )
@@ -240,6 +246,10 @@ def test_an_action_table_is_what_the_environment_gets():
     envs = make_envs("--env-id probes:Buttons-v0 --action-table [[1,2],[0,1]]", count=2)
     envs.reset()
     assert envs.step(torch.tensor([1, 0])).reward.tolist() == [1, 12]
+
+
+@needs_car
+def test_car_racing_has_five_actions_or_those_of_a_table():
     assert task_for(A2C, "--env-id CarRacing-v3 --action-table [[0,1,0],[-1,0.3,0],[1,0.3,0]]").num_actions == 3
     assert task_for(A2C, "--env-id CarRacing-v3").num_actions == 5
 
@@ -255,6 +265,7 @@ def test_a_slow_task_is_shared_among_processes_with_the_same_result(monkeypatch)
     assert read(alone)["eval_returns"] == read(shared)["eval_returns"]
 
 
+@needs_doom
 def test_a_vizdoom_timeout_is_a_truncation_with_a_true_screen():
     envs = make_envs(DOOM)
     envs.reset()
@@ -270,6 +281,7 @@ def test_a_vizdoom_timeout_is_a_truncation_with_a_true_screen():
     [(A2C, signal.SIGINT), (A2C, signal.SIGKILL), (A3C, signal.SIGKILL)],
     ids=["int", "kill", "kill-async"],
 )
+@needs_doom
 def test_vizdoom_leaves_nothing_behind(script, number):
     with started(command(script, f"{DOOM} --num-envs 2 --total-timesteps 1e6 --log-frequency 20")) as process:
         wait_for_step("run", 40)
