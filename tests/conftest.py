@@ -2,6 +2,7 @@ import collections
 import gc
 import multiprocessing
 import os
+import signal
 from multiprocessing import forkserver
 from unittest import mock
 
@@ -13,6 +14,7 @@ TESTS = os.path.dirname(__file__)
 OF_SCRIPTS = {"docs", "graphs", "gpu_path", "maths", "packaging", "peers", "stored", "values"}  # the rest test common/
 
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", SDL_VIDEODRIVER="dummy")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a background job with it ignored
 os.environ["GOMP_SPINCOUNT"] = "0"  # the tests share their cores
 for name in ("WANDB_API_KEY", "WANDB_SWEEP_ID", "WANDB_RUN_ID", "PYTHONDONTWRITEBYTECODE"):
     os.environ.pop(name, None)

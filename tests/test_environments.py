@@ -297,6 +297,7 @@ def test_vizdoom_leaves_nothing_behind(script, number):
     assert os.listdir() == ["run"]
 
 
+@pytest.mark.thorough
 def test_the_example_in_the_docs_learns(monkeypatch):
     page = ROOT / "docs" / "environments.md"
     Path("catch.py").write_text(re.search(r"```python\n(.*?)```", page.read_text(), re.DOTALL)[1])

@@ -161,6 +161,7 @@ def test_ctrl_c_while_a_command_starts_gives_no_traceback(command):
         assert ("Traceback" in process.stderr.read(), process.wait()) == (False, 130)
 
 
+@pytest.mark.thorough
 def test_runs_save_and_stop_when_the_grid_is_killed():
     words = [*GRID, "--variant", "a", f"a2c_atari {QUICK}", "--games", "CartPole-v1", "--seeds", "1", "--runs", "grid"]
     with started(words) as process:

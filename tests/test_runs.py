@@ -19,6 +19,7 @@ from helpers import (
     DQN,
     PPO,
     Q_LEARNING,
+    RAINBOW,
     REPLAYING,
     begun_before_the_oldest,
     checkpoints,
@@ -147,6 +148,7 @@ def test_a_loss_that_turns_nan_stops_the_run_and_spares_its_checkpoints(capsys, 
     """R11."""
     huge = """--env-id probes:Faulty-v0 --env-kwargs '{"fault": "huge"}' --total-timesteps 1000
         --checkpoint-frequency 100 --keep-checkpoints 1"""
+    huge += " --no-distributional" * (script is RAINBOW)  # its atoms bound any reward
     assert main(script, small(script, huge)) == 1
     assert "training diverged" in capsys.readouterr().err
     (kept,) = map(load, checkpoints("run"))

@@ -186,6 +186,7 @@ def test_a_preempted_sweep_run_says_so_and_resumes_when_queued_again_or_by_hand(
     assert without_own_keys(uploaded.history) == rows("runs/run1")
 
 
+@pytest.mark.thorough
 def test_the_stop_button_stops_a_run_as_a_signal_does(server, monkeypatch):
     monkeypatch.setenv("WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL", "1")
     with started(command(A2C, "--track --total-timesteps 1e7")) as process:

@@ -165,11 +165,13 @@ def test_too_many_combinations_are_refused_with_the_limit(capsys):
 # Observations
 
 
+@pytest.mark.thorough
 def test_both_of_two_images_are_seen():
     """U7."""
     assert learn(A2C, f"{task('Mirrors')} --num-envs 16 --num-steps 1 --no-center-frames --total-timesteps 9600") == 1
 
 
+@pytest.mark.thorough
 def test_a_task_in_raw_units_is_learnt_as_the_plain_one_is():
     """U9."""
     flags = "--env-id user_tasks:RawCartPole-v0 --preset fast --norm-rewards --total-timesteps 100000 --no-cuda"

@@ -234,6 +234,7 @@ def with_small_shm(megabytes, words):
 
 
 @each(ADQN, A3C)
+@pytest.mark.thorough
 def test_dockers_64_mb_of_shared_memory_are_enough(script):
     """R9."""
     done = with_small_shm(
