@@ -7,15 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-ONEDNN = torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()
+ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A large float32 batch on a CPU is left to oneDNN: torch's default takes twice as long on Zen 5."""
+    """For a large float32 layer on a CPU, torch's default takes twice as long on Zen 5, and a third more on Zen 3."""
     large = weight.numel() >= 2**18 and x.dim() == 2 and len(x) > 1
-    if large and x.is_cpu and ONEDNN and not torch.is_autocast_enabled("cpu"):
+    if not (large and x.is_cpu) or torch.is_autocast_enabled("cpu"):
+        return nn.functional.linear(x, weight, bias)
+    if ONEDNN:
         return nn.functional.linear(x.to_mkldnn(), weight, bias).to_dense()
-    return nn.functional.linear(x, weight, bias)
+    product = (weight @ x.T).T.contiguous()  # this way round, the library repacks the batch and not the weights
+    return product if bias is None else product + bias
 
 
 class Linear(nn.Linear):

@@ -311,7 +311,9 @@ def test_rewards_are_scaled_by_all_returns_so_far():
 
 
 @pytest.mark.parametrize("rows", [1, 32])
-def test_dense_is_linear(rows):
+@pytest.mark.parametrize("onednn", [False, torch.backends.mkldnn.is_available()])
+def test_dense_is_linear(monkeypatch, rows, onednn):
+    monkeypatch.setattr(quick, "ONEDNN", onednn)
     layer, x = quick.Linear(1024, 512), torch.randn(rows, 1024, requires_grad=True)
     assert torch.allclose(layer(x), F.linear(x, layer.weight, layer.bias), atol=1e-5)
     ours, theirs = (
