@@ -112,9 +112,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "layer_norm": True,
         "gamma": 0.98,
         "gae_lambda": 0.9,
-        "clip_coef": 0.2,
         "update_epochs": 3,
-        "learning_rate": 1e-3,
+        "learning_rate": 3e-4,
         "anneal_fraction": 0.5,
     },
 }

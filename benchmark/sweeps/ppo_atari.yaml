@@ -12,7 +12,7 @@ parameters:
   learning_rate:
     distribution: log_uniform_values
     min: 1.0e-4
-    max: 3.0e-3
+    max: 1.0e-3
   gamma:
     values: [0.97, 0.98, 0.99]
   num_steps:
@@ -28,4 +28,4 @@ parameters:
   update_epochs:
     values: [2, 3, 4]
   clip_coef:
-    values: [0.1, 0.2, 0.3]
+    values: [0.05, 0.1, 0.2]
