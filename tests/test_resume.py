@@ -113,7 +113,7 @@ def test_without_its_buffer_a_run_warms_up_again():
 
 @pytest.mark.parametrize(
     ("script", "number"),
-    [(DQN, signal.SIGTERM), (A2C, signal.SIGUSR1), (ADQN, signal.SIGINT), (A3C, signal.SIGUSR2)],
+    [(DQN, signal.SIGTERM), (A2C, signal.SIGUSR1), (ADQN, signal.SIGINT), (A3C, signal.SIGTERM), (A3C, signal.SIGUSR2)],
     ids=lambda value: getattr(value, "__name__", None) or value.name,
 )
 def test_a_signal_to_the_whole_job_saves_and_prints_how_to_resume(script, number):
