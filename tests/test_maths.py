@@ -199,7 +199,7 @@ def test_adam_steps_as_torchs_does_and_they_share_a_state(options):
             states = [copy.deepcopy(optimizer.state_dict()) for _, optimizer in pairs]
             for (_, optimizer), state in zip(pairs, reversed(states), strict=True):
                 optimizer.load_state_dict(state)
-    assert all(map(torch.equal, ours.parameters(), theirs.parameters(), strict=False))
+    assert all(map(torch.equal, ours.parameters(), theirs.parameters(), strict=True))
 
 
 def test_boltzmann_exploration_draws_from_the_softmax():

@@ -1,9 +1,11 @@
 """What Rainbow adds to DQN. test_peers.py sets its loss beside another library's."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DQN, RAINBOW, column, read, task_for, train
+from helpers import DQN, RAINBOW, column, main, read, small, task_for, train
 from hypothesis import given
 from hypothesis import strategies as st
 from test_maths import dqn_parts
@@ -36,13 +38,21 @@ def test_without_its_two_parts_it_is_the_dqn_script(flags):
 
 def test_extreme_logits_stay_finite():
     """M10."""
-    args, network, target, replay = dqn_parts("--no-noisy --no-dueling", script=RAINBOW)
+    args, network, target, replay = dqn_parts("--no-noisy --no-dueling --v-min -10 --v-max 10", script=RAINBOW)
     for net, sign in (network, 1), (target, -1):
         net.actions.bias.data = sign * torch.linspace(-1000, 1000, 51).repeat(2)
-    errors, metrics = RAINBOW.update(
-        args, network, target, torch.optim.SGD(network.parameters(), 0), replay.sample(1), 0
-    )
-    assert errors.max() > 1000 and all(value.isfinite().all() for value in (errors, *metrics.values()))
+    batch = replay.sample(1)
+    errors, metrics = RAINBOW.update(args, network, target, torch.optim.SGD(network.parameters(), 0), batch, 0)
+    # The target is sure of the lowest atom, and the network's log-probabilities fall by 100 for each unit below 10.
+    torch.testing.assert_close(errors, 100 * (10 - (batch.returns - 10 * batch.discounts)), atol=2, rtol=0)
+    assert all(value.isfinite().all() for value in metrics.values())
+
+
+def test_a_nan_in_the_distributional_loss_stops_the_run(capsys):
+    """R11. The atoms bound any reward, so here the weights overflow."""
+    assert main(RAINBOW, small(RAINBOW, "--learning-rate 1e30")) == 1
+    assert "training diverged: losses/td_loss is nan" in capsys.readouterr().err
+    assert not Path("run/model.pt").exists()
 
 
 def test_noise_is_factorised_new_for_each_pass_and_absent_in_evaluation():

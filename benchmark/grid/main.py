@@ -4,13 +4,11 @@ import json
 import shlex
 import signal
 import sys
-import threading
 import time
 from pathlib import Path
 from typing import Annotated, Literal
 
 import tyro
-from tqdm import tqdm
 
 from benchmark.grid import earlier
 from benchmark.grid.plan import Cell, env_ids, plan
@@ -20,8 +18,7 @@ from benchmark.report.folders import MANIFEST, last_step
 from common.errors import UsageError
 from common.processes import StopRequest
 from common.run import folder
-
-LINE_SECONDS = 60  # between progress lines, when the output is no terminal
+from common.run.progress import LINE_SECONDS, progress_bar
 
 
 def watch(queue: Local | Slurm, cells: list[Cell], todo: list[Cell], stop: StopRequest) -> list[str]:
@@ -29,9 +26,7 @@ def watch(queue: Local | Slurm, cells: list[Cell], todo: list[Cell], stop: StopR
     failures: list[str] = []
     finished, unended = len(cells) - len(todo), {cell.name: cell for cell in todo}
     total, printed_at, counted_at = sum(cell.steps for cell in cells), 0.0, 0.0
-    shape = "{percentage:3.0f}% |{bar}| {n_fmt}/{total_fmt} steps{postfix}"
-    tqdm.set_lock(threading.RLock())  # its own starts a process, which a hang-up would kill noisily
-    with tqdm(total=total, unit_scale=True, bar_format=shape, file=sys.stdout, disable=None, dynamic_ncols=True) as bar:
+    with progress_bar("steps", total) as bar:
         while len(queue):
             if stop.signal:
                 queue.stop()

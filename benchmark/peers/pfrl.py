@@ -40,13 +40,13 @@ def main(
     torch.manual_seed(1)
     games = [Game(env_id) for _ in range(4)]
     actions = len(games[0].env.get_wrapper_attr("get_action_meanings")())
-    if kind != "plain":
+    buffer = pfrl.replay_buffers.PrioritizedReplayBuffer(100_000, alpha=0.5, num_steps=3)
+    if kind == "rainbow":
+        algorithm = pfrl.agents.CategoricalDoubleDQN
+        network = pfrl.q_functions.DistributionalDuelingDQN(actions, 51, -10, 10)
+        pfrl.nn.to_factorized_noisy(network, sigma_scale=0.5)
+    elif kind == "full":
         algorithm, network = pfrl.agents.DoubleDQN, pfrl.q_functions.DuelingDQN(actions)
-        buffer = pfrl.replay_buffers.PrioritizedReplayBuffer(100_000, alpha=0.5, num_steps=3)
-        if kind == "rainbow":
-            algorithm = pfrl.agents.CategoricalDoubleDQN
-            network = pfrl.q_functions.DistributionalDuelingDQN(actions, 51, -10, 10)
-            pfrl.nn.to_factorized_noisy(network, sigma_scale=0.5)
     else:
         layers = pfrl.nn.LargeAtariCNN(), torch.nn.Linear(512, actions), pfrl.q_functions.DiscreteActionValueHead()
         algorithm, network = pfrl.agents.DQN, torch.nn.Sequential(*layers)
@@ -66,7 +66,7 @@ def main(
 
     def turn() -> None:
         chosen = agent.batch_act([game.obs for game in games])
-        agent.batch_observe(*zip(*map(Game.step, games, chosen, strict=False), strict=True))
+        agent.batch_observe(*zip(*map(Game.step, games, chosen, strict=True), strict=True))
 
     print_speed(turn, 4, warm_up, steps)
 

@@ -157,7 +157,7 @@ class Task:
         """Does a second instance in this process fail, or change the steps that the first repeats when it is alone?"""
 
         def as_alone(steps: list[tuple[np.ndarray, ...]]) -> bool:
-            return len(steps) == len(alone) and all(map(np.array_equal, sum(steps, ()), sum(alone, ()), strict=False))
+            return len(steps) == len(alone) and all(map(np.array_equal, sum(steps, ()), sum(alone, ()), strict=True))
 
         repeats = as_alone(list(self.play(env, seed=0, steps=3)))
         steps = self.play(env, seed=0, steps=3)

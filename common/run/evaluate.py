@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from common.envs import vector
 from common.envs.task import Task
 from common.envs.vector import Envs, Episode, Info, TimeStep
-from common.run.logger import as_row, progress_bar, say
+from common.run.logger import as_row
+from common.run.progress import LINE_SECONDS, progress_bar, say
 from common.run.video import Viewers
 
 MOST_ENVS = 10  # the same on every machine, so that the episodes are too
-LINE_SECONDS = 10  # between progress lines, when the output is no terminal
 
 
 def policy_of(network: nn.Module) -> tuple[Callable[[TimeStep], Tensor], str]:
@@ -124,7 +124,7 @@ def evaluate(
                     played[shares[i][episode.env]].append(episode)
             steps += 1
             if time.monotonic() - shown_at > (LINE_SECONDS if bar.disable else 0.5):
-                bar.n, shown_at = sum(map(min, map(len, played), quotas, strict=False)), time.monotonic()
+                bar.n, shown_at = sum(map(min, map(len, played), quotas, strict=True)), time.monotonic()
                 bar.set_postfix_str(status := f"{steps:,} steps in each environment")
                 if bar.disable:
                     say(f"Evaluating: {bar.n} of {args.eval_episodes} episodes, after {status}")

@@ -3,8 +3,6 @@
 import json
 import math
 import os
-import sys
-import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -17,9 +15,9 @@ from tqdm import tqdm
 
 from common.errors import RunError
 from common.run.episodes import Returns
+from common.run.progress import LINE_SECONDS, progress_bar, say
 from common.run.tracking import TensorBoard, Wandb
 
-LINE_SECONDS = 30  # between progress lines, when the output is no terminal
 HISTOGRAM_BINS = 32
 
 
@@ -54,19 +52,6 @@ def as_row(metrics: Mapping[str, Any]) -> dict[str, Any]:
         elif is_wandb_object(value) or math.isfinite(value):
             row[name] = float(value) if isinstance(value, bool) else value
     return row
-
-
-def progress_bar(unit: str, total: int, initial: int = 0) -> tqdm[Any]:
-    """It shows only on a terminal."""
-    tqdm.set_lock(threading.RLock())  # its own is a system semaphore, which a killed run would leave behind
-    shape = "{percentage:3.0f}% |{bar}| {n_fmt}/{total_fmt} " + unit + "{postfix}"
-    options: dict[str, Any] = {"file": sys.stdout, "disable": None, "dynamic_ncols": True, "unit_scale": total > 999}
-    return tqdm(initial=initial, total=total, bar_format=shape, **options)
-
-
-def say(text: str) -> None:
-    tqdm.write(text, file=sys.stdout)
-    sys.stdout.flush()
 
 
 class Logger:

@@ -26,7 +26,8 @@ from common.processes import PATIENCE_SECONDS, Stalled, StopRequest
 from common.run import checkpoint, folder, review, settings, state, video
 from common.run.checkpoint import Checkpoints, Ring
 from common.run.evaluate import Evaluation, evaluate, protocol
-from common.run.logger import Logger, is_wandb_object, on_host, say
+from common.run.logger import Logger, is_wandb_object, on_host
+from common.run.progress import say
 from common.run.source import Source, script_path
 from common.run.tracking import TensorBoard, Wandb
 
