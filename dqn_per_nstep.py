@@ -109,7 +109,7 @@ class Args(Flags):
     """the probability that a transition with a positive return stays for another lap of the buffer"""
     keep_negative: BelowOne = 0.0
     """the probability that a transition with a negative return stays for another lap of the buffer"""
-    random_shift: Annotated[Count, Le(1024)] = 0
+    random_shift: Annotated[Count, Le(64)] = 0
     """move each replayed stack of frames by up to this many pixels along each axis, repeating its edges"""
     random_intensity: Annotated[Fraction, Le(0.5)] = 0.0
     """multiply each replayed stack of frames by 1 + this x a normal draw that is clipped to 2"""
@@ -563,13 +563,14 @@ def learning_rate(args: Args, step: int) -> float:
 
 def augment(obs: Obs, shift: int, intensity: float) -> Obs:
     """Each stack moves by up to `shift` pixels, as if padded with its edges and cropped, and changes in gain."""
-    image, each = obs.image, (len(obs), 1, 1, 1, 1)  # (B, stack, height, width, channels)
-    for axis in (2, 3) if shift else ():
-        places = torch.arange(image.shape[axis], device=obs.device).view(-1, *[1] * (4 - axis))
-        places = places + torch.randint(-shift, shift + 1, each, device=obs.device)
-        image = image.gather(axis, places.clamp(0, image.shape[axis] - 1).expand_as(image))
+    image, (count, stack, height, width, channels) = obs.image, obs.image.shape
+    if shift and channels:
+        padded = F.pad(image.movedim(4, 2).flatten(1, 2), [shift] * 4, "replicate")
+        crops = padded.unfold(2, height, 1).unfold(3, width, 1)  # a view of them all: (B, planes, top, left, H, W)
+        top, left = torch.randint(2 * shift + 1, (2, count), device=obs.device)
+        image = crops[torch.arange(count, device=obs.device), :, top, left].unflatten(1, (stack, -1)).movedim(2, 4)
     if intensity:
-        image = image * (1 + intensity * torch.randn(each, device=obs.device).clamp(-2, 2))
+        image = image.float() * (1 + intensity * torch.randn(count, 1, 1, 1, 1, device=obs.device).clamp(-2, 2))
     return Obs(image, obs.vector)
 
 
@@ -594,7 +595,8 @@ def update(
     obs, next_obs = (augment(each, args.random_shift, args.random_intensity) for each in (batch.obs, batch.next_obs))
     with torch.no_grad():
         q_next = target(next_obs)
-        q_select = network(next_obs) if args.double_q else q_next
+        target_lags = args.target_network_frequency > 1 or args.tau < 1  # if not, the two networks pick alike
+        q_select = network(next_obs) if args.double_q and target_lags else q_next
         targets = bootstrap_target(batch.returns, batch.discounts, q_select, q_next)
     q = network(obs).gather(1, batch.actions.unsqueeze(1)).squeeze(1)
     loss = weighted_huber(q, targets, batch.weights, args.huber_delta)
