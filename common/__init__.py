@@ -8,8 +8,8 @@ import os
 from typing import TYPE_CHECKING, Any
 
 # By default an idle OpenMP thread spins for milliseconds, on a core that the emulators or another run need.
-# With far fewer spins than these it falls asleep between two operators, and must be woken for each.
-os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+# Ten times these spins gain nothing for a run alone, and cost two runs that share their cores a third of their speed.
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 # NumPy does no heavy work here, and would start a thread for each core of the host, whatever the job's quota.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
