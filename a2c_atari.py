@@ -100,7 +100,7 @@ class Args(Flags):
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
     "fast": {
-        "total_timesteps": 1_000_000,
+        "total_timesteps": 1_600_000,
         "precision": "auto",
         "center_frames": True,
         "network": "compact",

@@ -23,8 +23,8 @@ parameters:
     max: 1.0
   ent_coef:
     distribution: log_uniform_values
-    min: 1.0e-3
-    max: 3.0e-2
+    min: 5.0e-3
+    max: 5.0e-2
   update_epochs:
     values: [2, 3, 4]
   clip_coef:
