@@ -1,5 +1,6 @@
 """Score for a minute: how much of what Dopamine's QR-DQN learns in a million steps these runs learnt, and how soon."""
 
+import dataclasses
 import statistics
 from pathlib import Path
 
@@ -26,8 +27,7 @@ def check(run: Run) -> None:
     """What an agent learns from is its own affair, but the game must be Dopamine's."""
     if (published.DOPAMINE.name, run.game) not in published.POINTS:
         raise UsageError(f"{run.path} has no share: Dopamine has no curve of {run.game}")
-    changes = published.changes_needed(run, published.DOPAMINE)
-    if changes := [change for change in changes if change != "--no-terminal-on-life-loss"]:
+    if changes := published.changes_needed(run, dataclasses.replace(published.DOPAMINE, terminal_on_life_loss=None)):
         raise UsageError(f"{run.path} has no share: it needs {', '.join(changes)}")
 
 
