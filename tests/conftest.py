@@ -15,6 +15,7 @@ OF_SCRIPTS = {"docs", "graphs", "gpu_path", "maths", "packaging", "peers", "stor
 
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", SDL_VIDEODRIVER="dummy")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a background job with it ignored
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and nohup with this one
 os.environ["GOMP_SPINCOUNT"] = "0"  # the tests share their cores
 for name in ("WANDB_API_KEY", "WANDB_SWEEP_ID", "WANDB_RUN_ID", "PYTHONDONTWRITEBYTECODE"):
     os.environ.pop(name, None)
