@@ -37,7 +37,7 @@ from helpers import (
     train,
 )
 
-from common import Task, device, flags, machine
+from common import Run, Task, device, flags, machine
 from common.envs import vector
 
 BREAKOUT = "--env-id BreakoutNoFrameskip-v4 --network thin"
@@ -319,3 +319,11 @@ def test_a_dry_run_prints_the_values_in_force_and_writes_nothing(capsys):
     values = json.loads(capsys.readouterr().out)
     assert [values[key] for key in ("network", "batch_size", "frame_stack", "frame_bytes")] == ["pooled", 8, 4, 84 * 84]
     assert not os.listdir()
+
+
+def test_the_speed_spans_a_second_however_close_the_lines_are(monkeypatch):
+    """The last steps seem to take no time, as when several workers report at once."""
+    seconds = property(lambda run: float(np.interp(run.step, [0, 200, 400, 420], [0, 4, 5, 5])))
+    monkeypatch.setattr(Run, "seconds", seconds)
+    folder = train(A2C, "--total-timesteps 420 --log-frequency 100")
+    assert column(folder, "charts/SPS") == [50, 50, 80, 200, 220]

@@ -8,6 +8,7 @@ import shlex
 import signal
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn, Self
@@ -179,7 +180,7 @@ class Run[Args: Flags]:
 
     def open_logs(self) -> None:
         self.saved_at = self.logged_at = self.resumed_at = self.step
-        self.logged_seconds = self.seconds
+        self.lines = deque([(self.step, self.seconds)])  # the latest lines of progress
         self.episode_starts = [self.step] * self.args.num_envs
         self.stop = self.stack.enter_context(StopRequest(self.abandon))
         self.logger = logger = Logger(self.path / "metrics.jsonl", self.step, self.last_step)
@@ -257,13 +258,21 @@ class Run[Args: Flags]:
 
     def log_progress(self, final: bool = False) -> None:
         if self.step >= (self.logged_at + 1 if final else next_multiple(self.logged_at, self.args.log_frequency)):
-            speed = (self.step - self.logged_at) / (self.seconds - self.logged_seconds)
-            self.logged_at, self.logged_seconds = self.step, self.seconds
+            self.logged_at, speed = self.step, self.measure_speed()
             self.check_losses()
             last_100 = self.logger.returns.mean(100, self.step)
             self.log({"charts/SPS": round(speed, 1), **self.metrics, "charts/return_last100": last_100})
             self.metrics = {name: value for name, value in self.metrics.items() if not is_wandb_object(value)}
         self.logger.show(self.step, self.seconds, final)
+
+    def measure_speed(self) -> float:
+        """Steps a second since the last line that is a second old. Workers report in bursts, so less would mislead."""
+        now = self.seconds
+        self.lines.append((self.step, now))
+        while now - self.lines[1][1] >= 1:
+            self.lines.popleft()
+        step, then = self.lines[0]
+        return (self.step - step) / (now - then)
 
     @property
     def seconds(self) -> float:
