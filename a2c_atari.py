@@ -70,6 +70,8 @@ class Args(Flags):
     """lambda of generalized advantage estimation: 0 bootstraps after one step, 1 only at the end of the rollout"""
     ent_coef: Weight = 0.01
     """the weight of the entropy bonus"""
+    anneal_entropy: bool = False
+    """anneal --ent-coef linearly to 0 over the whole run"""
     vf_coef: Weight = 0.25
     """the weight of the value loss"""
     norm_adv: bool = False
@@ -108,6 +110,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "layer_norm": True,
         "gamma": 0.98,
         "gae_lambda": 0.9,
+        "anneal_entropy": True,
         "optimizer": "adam",
         "learning_rate": 1e-3,
         "anneal_lr": True,
@@ -336,6 +339,11 @@ def learning_rate(args: Args, step: int) -> float:
     return args.learning_rate * (min(1.0, left / args.anneal_fraction) if args.anneal_lr else 1.0)
 
 
+def entropy_weight(args: Args, step: int) -> float:
+    """Constant or, when annealed, falling linearly to 0 over the whole run."""
+    return args.ent_coef * (max(0.0, 1 - step / args.total_timesteps) if args.anneal_entropy else 1.0)
+
+
 def sample(logits: Tensor) -> Tensor:
     """A draw from softmax(logits) for each row: adding Gumbel noise makes the argmax one."""
     return (logits.detach() - torch.empty_like(logits).exponential_().log()).argmax(dim=1)
@@ -364,7 +372,7 @@ def gae(rollout: Rollout, values: Tensor, bootstrap: Tensor, gamma: float, lam: 
 
 
 def actor_critic_loss(
-    args: Args, logits: Tensor, values: Tensor, actions: Tensor, advantages: Tensor
+    args: Args, logits: Tensor, values: Tensor, actions: Tensor, advantages: Tensor, ent_coef: float
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The mean of -A log pi(a) + vf_coef (R - V)^2 - ent_coef H(pi), where R = A + V. Also returns the metrics.
 
@@ -387,7 +395,7 @@ def actor_critic_loss(
         "losses/explained_variance": explained_variance,
         "charts/max_action_prob": probs.detach().amax(dim=-1).mean(),
     }
-    return policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy, metrics
+    return policy_loss + args.vf_coef * value_loss - ent_coef * entropy, metrics
 
 
 def make_optimizer(args: Args, network: nn.Module) -> torch.optim.Optimizer:
@@ -398,7 +406,13 @@ def make_optimizer(args: Args, network: nn.Module) -> torch.optim.Optimizer:
 
 
 def update(
-    args: Args, network: ActorCritic, optimizer: torch.optim.Optimizer, rollout: Rollout, next_obs: Obs, lr: float
+    args: Args,
+    network: ActorCritic,
+    optimizer: torch.optim.Optimizer,
+    rollout: Rollout,
+    next_obs: Obs,
+    lr: float,
+    ent_coef: float,
 ) -> dict[str, Tensor]:
     """One gradient step on a rollout. Returns the metrics."""
     features = rollout.features  # REUSED from acting, with their graph; to take a second step, always encode afresh
@@ -408,7 +422,7 @@ def update(
     with torch.no_grad():
         _, bootstrap = network(next_obs)
         advantages = gae(rollout, values, bootstrap, args.gamma, args.gae_lambda)
-    loss, metrics = actor_critic_loss(args, logits, values, rollout.actions, advantages)
+    loss, metrics = actor_critic_loss(args, logits, values, rollout.actions, advantages, ent_coef)
 
     optimizer.param_groups[0]["lr"] = lr
     optimizer.zero_grad()
@@ -436,7 +450,7 @@ def train(args: Args) -> dict[str, Any]:
         envs = run.make_envs()
         timestep = envs.reset()
         while run.running():  # which logs, evaluates and checkpoints when they are due
-            lr = learning_rate(args, run.step)
+            lr, ent_coef = learning_rate(args, run.step), entropy_weight(args, run.step)
             for layer in noisy_layers:
                 layer.resample()
 
@@ -455,7 +469,7 @@ def train(args: Args) -> dict[str, Any]:
                 run.advance(args.num_envs, timestep.episodes)
 
             rollout = Rollout._make(map(torch.stack, zip(*steps, strict=True)))
-            metrics = learn(rollout, timestep.obs, lr)
+            metrics = learn(rollout, timestep.obs, lr, ent_coef)
             run.metrics.update({**metrics, "charts/learning_rate": lr})
         return run.finish()
 

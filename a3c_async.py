@@ -74,6 +74,8 @@ class Args(Flags):
     """lambda of generalized advantage estimation: 0 bootstraps after one step, 1 only at the end of the rollout"""
     ent_coef: Weight = 0.01
     """the weight of the entropy bonus"""
+    anneal_entropy: bool = False
+    """anneal --ent-coef linearly to 0 over the whole run"""
     vf_coef: Weight = 0.25
     """the weight of the value loss"""
     norm_adv: bool = False
@@ -100,7 +102,7 @@ class Args(Flags):
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
     "fast": {
-        "total_timesteps": 1_000_000,
+        "total_timesteps": 1_300_000,
         "num_workers": 2,
         "precision": "auto",
         "center_frames": True,
@@ -109,6 +111,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "orthogonal_init": False,
         "gamma": 0.98,
         "gae_lambda": 0.9,
+        "anneal_entropy": True,
         "learning_rate": 5e-4,
         "anneal_fraction": 0.5,
         "optimizer_eps": 1e-6,
@@ -319,6 +322,11 @@ def learning_rate(args: Args, step: int) -> float:
     return args.learning_rate * (min(1.0, left / args.anneal_fraction) if args.anneal_lr else 1.0)
 
 
+def entropy_weight(args: Args, step: int) -> float:
+    """Constant or, when annealed, falling linearly to 0 over the whole run."""
+    return args.ent_coef * (max(0.0, 1 - step / args.total_timesteps) if args.anneal_entropy else 1.0)
+
+
 def reset_state(lstm_state: Tensor, episode_start: Tensor) -> Tensor:
     """The state, (N, M), with zeros where a new episode begins."""
     return lstm_state * ~episode_start.unsqueeze(1)
@@ -343,7 +351,7 @@ def gae(rollout: Rollout, values: Tensor, bootstrap: Tensor, gamma: float, lam: 
 
 
 def actor_critic_loss(
-    args: Args, logits: Tensor, values: Tensor, actions: Tensor, advantages: Tensor
+    args: Args, logits: Tensor, values: Tensor, actions: Tensor, advantages: Tensor, ent_coef: float
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The mean of -A log pi(a) + vf_coef (R - V)^2 - ent_coef H(pi), where R = A + V. Also returns the metrics.
 
@@ -366,7 +374,7 @@ def actor_critic_loss(
         "losses/explained_variance": explained_variance,
         "charts/max_action_prob": probs.detach().amax(dim=-1).mean(),
     }
-    return policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy, metrics
+    return policy_loss + args.vf_coef * value_loss - ent_coef * entropy, metrics
 
 
 @torch.no_grad()
@@ -382,7 +390,7 @@ def worker_loop(args: Args, worker: Worker, shared: ActorCritic, optimizer: Shar
     buffers, shared_buffers = list(local.buffers()), list(shared.buffers())  # such as BatchNorm's statistics
     timestep, lstm_state = worker.envs.reset(), local.core.initial_state()
     while worker.running():
-        lr = learning_rate(args, worker.step)
+        lr, ent_coef = learning_rate(args, worker.step), entropy_weight(args, worker.step)
         copy_tensors(shared_weights, weights)
         initial_state = lstm_state  # backpropagation stops here
 
@@ -411,7 +419,7 @@ def worker_loop(args: Args, worker: Worker, shared: ActorCritic, optimizer: Shar
         with torch.no_grad():
             _, bootstrap, _ = local(timestep.obs, lstm_state)
             advantages = gae(rollout, values, bootstrap, args.gamma, args.gae_lambda)
-        loss, metrics = actor_critic_loss(args, logits, values, rollout.actions, advantages)
+        loss, metrics = actor_critic_loss(args, logits, values, rollout.actions, advantages, ent_coef)
 
         local.zero_grad()
         (args.num_steps * loss).backward()  # summed over time, averaged over environments

@@ -58,7 +58,7 @@ class Taped(Graphed):
         (DQN, "--target-network-frequency 1 --env-id user_tasks:Board-v0 --random-shift 2 --random-intensity 0.05"),
         (RAINBOW, "--target-network-frequency 24"),
         (PPO, "--num-steps 2 --max-episode-steps 7"),
-        (A2C, "--num-steps 2 --noisy --norm-adv --max-episode-steps 7"),
+        (A2C, "--num-steps 2 --noisy --norm-adv --anneal-entropy --max-episode-steps 7"),
         (A2C, "--num-steps 2 --optimizer adam --env-id PongNoFrameskip-v4 --network compact"),
     ],
 )

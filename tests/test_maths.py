@@ -173,7 +173,7 @@ def test_a2cs_update_reads_nothing_back_to_the_host(reused):
         features = torch.stack([network.trunk.encode(obs) for _ in range(3)])
     zeros = torch.zeros(3, 2, device="meta")
     steps = A2C.Rollout(torch.stack([obs] * 3), features, zeros.long(), zeros, zeros.bool(), zeros.bool(), zeros)
-    metrics = A2C.update(task.args, network, optimizer, steps, obs, torch.zeros((), device="meta"))
+    metrics = A2C.update(task.args, network, optimizer, steps, obs, *torch.zeros(2, device="meta"))
     assert all(value.is_meta for value in metrics.values())
     assert network.trunk.image[0].weight.grad is not None
 
@@ -248,11 +248,11 @@ def test_the_actor_critic_loss(script):
     logits = tensor([[[0.25, 0.75], [0.5, 0.5]]]).log()
     steps = logits, tensor([[1.0, 4.0]]), tensor([[1, 0]])
     entropy = (stats.entropy([0.25, 0.75]) + math.log(2)) / 2
-    loss, metrics = script.actor_critic_loss(script.Args(), *steps, tensor([[3.0, 1.0]]))
+    loss, metrics = script.actor_critic_loss(script.Args(), *steps, tensor([[3.0, 1.0]]), 0.01)
     assert loss == pytest.approx(-(3 * math.log(0.75) + math.log(0.5)) / 2 + 0.25 * 5 - 0.01 * entropy)
     assert metrics["losses/explained_variance"] == 1 - 1 / 0.25
     assert metrics["charts/max_action_prob"] == pytest.approx(0.625)
-    _, metrics = script.actor_critic_loss(script.Args(norm_adv=True), *steps, tensor([[3.0, 1.0]]))
+    _, metrics = script.actor_critic_loss(script.Args(norm_adv=True), *steps, tensor([[3.0, 1.0]]), 0.01)
     assert metrics["losses/policy_loss"] == pytest.approx(-(math.log(0.75) - math.log(0.5)) / 2)
     assert metrics["losses/value_loss"] == 5
 
@@ -263,7 +263,7 @@ def test_extreme_logits_stay_finite(script, norm_adv):
     """M10."""
     logits = tensor([[[1000.0, -1000.0]]], requires_grad=True)
     steps = logits, torch.zeros(1, 1), tensor([[1]])
-    loss, metrics = script.actor_critic_loss(script.Args(norm_adv=norm_adv), *steps, torch.ones(1, 1))
+    loss, metrics = script.actor_critic_loss(script.Args(norm_adv=norm_adv), *steps, torch.ones(1, 1), 0.01)
     loss.backward()
     assert all(value.isfinite().all() for value in (loss, logits.grad, *metrics.values()))
 
@@ -283,6 +283,12 @@ def test_the_learning_rate_falls_and_never_turns_negative(script):
 @pytest.mark.parametrize(("extra", "rate"), [("", 7e-4), ("--preset fast --no-anneal-lr", 1e-3)])
 def test_a2c_keeps_its_learning_rate_unless_it_is_annealed(extra, rate):
     assert set(column(train(A2C, f"--log-frequency 100 {extra}"), "charts/learning_rate")) == {rate}
+
+
+@pytest.mark.parametrize(("step", "weight"), [(0, 0.01), (50, 0.0075), (200, 0), (210, 0)])
+def test_the_entropy_bonus_falls_over_the_whole_run_and_never_turns_negative(step, weight):
+    assert A2C.entropy_weight(A2C.Args(preset="fast", total_timesteps=200), step) == pytest.approx(weight)
+    assert A2C.entropy_weight(A2C.Args(total_timesteps=200), step) == 0.01
 
 
 def test_noise_is_held_until_it_is_resampled():
@@ -450,6 +456,7 @@ def test_bfloat16_changes_the_arithmetic_and_little_else():
         "Trunk",
         "linear_schedule",
         "learning_rate",
+        "entropy_weight",
         "sample",
         "gae",
         "actor_critic_loss",

@@ -103,7 +103,7 @@ def test_a2c_is_stable_baselines3s():
     with torch.no_grad():
         values = model.policy.predict_values(rollout.obs.image.flatten(0, 1)[..., 0]).view(STEPS, ENVS)
         bootstrap = model.policy.predict_values(next_obs.image[..., 0])
-    ours = A2C.update(args, network, frozen(network), rollout, next_obs, 0.0)
+    ours = A2C.update(args, network, frozen(network), rollout, next_obs, 0.0, args.ent_coef)
     theirs = train_sb3(model, rollout, values, torch.zeros_like(values), bootstrap)
     for name in ("policy_loss", "value_loss"):
         assert ours[f"losses/{name}"].item() == pytest.approx(theirs[f"train/{name}"], rel=1e-4)

@@ -63,6 +63,14 @@ def test_actor_critics_learn_the_optimal_policy_and_its_values(script, extra):
     assert read(folder)["eval_returns"] == [1] * 10
 
 
+@each(A2C, A3C)
+def test_a_policy_becomes_sure_as_the_entropy_bonus_is_annealed(script):
+    """A constant bonus of this size holds the entropy near 0.6."""
+    flags = "--env-id probes:Chain-v0 --ent-coef 1 --anneal-entropy --no-anneal-lr --total-timesteps 6000"
+    entropies = column(train(script, f"{QUICK[script]} {flags}"), "losses/entropy")
+    assert entropies[0] > 0.5 and entropies[-1] < 0.15
+
+
 def test_a_negative_reward_scale_minimises_a_cost():
     _, folder = learn(A2C, "--env-id probes:Chain-v0 --reward-scale -1 --eval-episodes 10 --eval-greedy")
     assert read(folder)["eval_returns"] == [0] * 10
