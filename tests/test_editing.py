@@ -57,7 +57,7 @@ def test_numpy_state_resumes(value, step, count):
 
 def test_a_numpy_learning_rate_resumes():
     """E1."""
-    script = edited(A2C, IMPORTS, ("lr = learning_rate(args, run.step)", "lr = np.float64(1e-3)"))
+    script = edited(A2C, IMPORTS, ("learning_rate(args, run.step)", "np.float64(1e-3)"))
     assert main(script, small(A2C, "--stop-at 200")) == main(script, small(A2C)) == 0
     assert set(column("run", "episode/resume")) == {0, 200}
 
