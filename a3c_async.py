@@ -102,7 +102,7 @@ class Args(Flags):
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
     "fast": {
-        "total_timesteps": 1_300_000,
+        "total_timesteps": 1_000_000,
         "num_workers": 2,
         "precision": "auto",
         "center_frames": True,
@@ -111,7 +111,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "orthogonal_init": False,
         "gamma": 0.98,
         "gae_lambda": 0.9,
-        "anneal_entropy": True,
         "learning_rate": 5e-4,
         "anneal_fraction": 0.5,
         "optimizer_eps": 1e-6,
