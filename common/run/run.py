@@ -179,7 +179,7 @@ class Run[Args: Flags]:
         return flags.to_json(self.args) | about | code | {"protocol": self.task.protocol()}
 
     def open_logs(self) -> None:
-        self.saved_at = self.logged_at = self.resumed_at = self.step
+        self.saved_at = self.resumed_at = self.step
         self.lines = deque([(self.step, self.seconds)])  # the latest lines of progress
         self.episode_starts = [self.step] * self.args.num_envs
         self.stop = self.stack.enter_context(StopRequest(self.abandon))
@@ -257,8 +257,9 @@ class Run[Args: Flags]:
             np.savez_compressed(file, allow_pickle=False, global_step=self.step, **arrays)
 
     def log_progress(self, final: bool = False) -> None:
-        if self.step >= (self.logged_at + 1 if final else next_multiple(self.logged_at, self.args.log_frequency)):
-            self.logged_at, speed = self.step, self.measure_speed()
+        logged_at, _ = self.lines[-1]
+        if self.step >= (logged_at + 1 if final else next_multiple(logged_at, self.args.log_frequency)):
+            speed = self.measure_speed()
             self.check_losses()
             last_100 = self.logger.returns.mean(100, self.step)
             self.log({"charts/SPS": round(speed, 1), **self.metrics, "charts/return_last100": last_100})
